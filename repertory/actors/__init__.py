@@ -1,0 +1,1 @@
+"""The router, the devices and the links to other processes."""

@@ -1,0 +1,1 @@
+"""Ways to run a linked graph, and the registry that names them."""

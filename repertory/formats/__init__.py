@@ -1,0 +1,1 @@
+"""TensorFlow's files, and our own msgpack form of a library."""

@@ -1,0 +1,1 @@
+"""Functions as data: ops, graphs, libraries and the passes over them. No I/O and no async."""

@@ -1,0 +1,40 @@
+"""The base of every op that works element by element, with broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from repertory.errors import InvalidArgumentError
+from repertory.graph.op import Op
+from repertory.graph.tensors import Array, ArrayNamespace
+from repertory.graph.value import Value
+
+
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " vs. ".join(str(list(shape)) for shape in shapes)
+        raise InvalidArgumentError(f"Incompatible shapes: {listed}") from None
+
+
+class Elementwise(Op):
+    """Executors may fuse these, and may run a `ufunc` in place over an input that is dead."""
+
+    fresh = True
+    ufunc: ClassVar[str | None] = None
+    """The name of the NumPy ufunc that is exactly this op. Without one, override `kernel`."""
+
+    def infer(self, *inputs: Value) -> tuple[int, ...]:
+        return broadcast_shapes(*(value.shape for value in inputs))
+
+    def kernel(self, xp: ArrayNamespace, *inputs: Array) -> Array:
+        return getattr(xp, str(self.ufunc))(*inputs)
+
+    def prepare(self, context: Any) -> Callable[..., Any]:
+        return getattr(np, self.ufunc) if self.ufunc else super().prepare(context)

@@ -1,0 +1,30 @@
+"""Lets a busy thread hand the GIL to the event loop.
+
+Python only forces a handover every 5 ms, and NumPy calls keep restarting that clock.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+
+BREATH_INTERVAL = 0.0005
+
+
+class _Lungs(threading.local):
+    due = float("inf")
+
+
+_lungs = _Lungs()
+
+
+def start_breathing() -> None:
+    """Make `breathe` take effect on this thread. The runtime's own threads call it."""
+    _lungs.due = time.perf_counter() + BREATH_INTERVAL
+
+
+def breathe() -> None:
+    """Call this often in long pure-Python work. It does nothing on the user's threads."""
+    if time.perf_counter() > _lungs.due:
+        time.sleep(1e-6)  # A zero sleep would take the GIL back before its waiter wakes.
+        start_breathing()

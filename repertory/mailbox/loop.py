@@ -1,0 +1,237 @@
+"""The one place that knows trio from asyncio: wake-ups, timers and detached tasks.
+
+A task's wake-up is its own and carries no data, so a raw `task.cancel()` cannot lose anything.
+"""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import collections
+import contextlib
+import contextvars
+import logging
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeAlias
+
+import anyio
+import anyio.lowlevel
+
+logger = logging.getLogger("repertory")
+
+Wake: TypeAlias = Callable[[], None]
+
+
+class Loop(abc.ABC):
+    """Methods are for the loop's own thread, unless they say otherwise."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self._posted: collections.deque[tuple[Callable[..., object], tuple[Any, ...]]]
+        self._posted = collections.deque()
+        self._woken = False
+        backend = anyio.lowlevel.current_token().backend_class
+        self.checkpoint_if_cancelled: Callable[[], Awaitable[None]]
+        self.checkpoint_if_cancelled = backend.checkpoint_if_cancelled
+        self.checkpoint: Callable[[], Awaitable[None]] = backend.checkpoint
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        """From any thread: call `function` on the loop soon, in order. A burst wakes it once."""
+        self._posted.append((function, args))
+        if not self._woken:
+            self._woken = True
+            self._wake_from_thread(self._drain)
+
+    def call(self, function: Callable[..., object], *args: Any) -> None:
+        """From any thread: call `function` now if this is the loop's thread, or else post it."""
+        if threading.get_ident() == self.thread:
+            function(*args)
+        else:
+            self.post(function, *args)
+
+    def _drain(self) -> None:
+        self._woken = False
+        for _ in range(len(self._posted)):
+            function, args = self._posted.popleft()
+            run_logged(function, *args)
+
+    def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> Task:
+        """Start a task that belongs to no task group. Its exception is logged."""
+        task = Task()
+        self._start(task._run, function, args)
+        return task
+
+    def call_later(self, delay: float, function: Callable[..., object], *args: Any) -> Task:
+        """Cancel the result to call it off."""
+
+        async def sleep_then_call() -> None:
+            await anyio.sleep(delay)
+            function(*args)
+
+        return self.spawn(sleep_then_call)
+
+    @abc.abstractmethod
+    def is_current(self) -> bool:
+        """From any thread: whether the caller is running on this loop."""
+
+    @abc.abstractmethod
+    def park(self, wakes: list[Wake]) -> Awaitable[None]:
+        """Sleep until the function that this adds to `wakes` is called, or until cancelled."""
+
+    @abc.abstractmethod
+    def _wake_from_thread(self, function: Wake) -> None: ...
+
+    @abc.abstractmethod
+    def _start(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None: ...
+
+
+class Task:
+    def __init__(self) -> None:
+        self.finished = False
+        self._cancelled = False
+        self._scope: anyio.CancelScope | None = None
+        self._wakes: list[Wake] = []
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def wait(self) -> None:
+        if not self.finished:
+            await current_loop().park(self._wakes)
+
+    async def _run(self, function: Callable[..., Awaitable[object]], args: tuple[Any, ...]) -> None:
+        try:
+            with anyio.CancelScope() as self._scope:
+                if self._cancelled:
+                    self._scope.cancel()
+                await function(*args)
+        except Exception:
+            logger.exception("Task %r failed", function)
+        finally:
+            self.finished = True
+            wake_all(self._wakes)
+
+
+def wake_all(wakes: list[Wake]) -> None:
+    waiting = wakes[:]
+    wakes.clear()
+    for wake in waiting:
+        wake()
+
+
+def run_logged(function: Callable[..., object], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except Exception:
+        logger.exception("Callback %r failed", function)
+        return None
+
+
+class _AsyncioLoop(Loop):
+    def __init__(self, native: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self.native = native
+        self._tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
+
+    def is_current(self) -> bool:
+        return asyncio._get_running_loop() is self.native
+
+    async def park(self, wakes: list[Wake]) -> None:
+        future = self.native.create_future()
+
+        def wake() -> None:
+            if not future.done():
+                future.set_result(None)
+
+        wakes.append(wake)
+        try:
+            await future
+        except BaseException:
+            with contextlib.suppress(ValueError):
+                wakes.remove(wake)
+            raise
+
+    def _wake_from_thread(self, function: Wake) -> None:
+        if threading.get_ident() == self.thread and self.native.is_running():
+            self.native.call_soon(function)
+            return
+        with contextlib.suppress(RuntimeError):  # The loop has closed: nobody is waiting.
+            self.native.call_soon_threadsafe(function)
+
+    def _start(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        task = self.native.create_task(function(*args))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+class _TrioLoop(Loop):
+    def __init__(self, native: Any) -> None:
+        import trio  # Programs under asyncio never pay for this import.
+
+        super().__init__()
+        self.native = native
+        self._trio = trio
+        self.checkpoint_if_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        self.checkpoint = trio.lowlevel.checkpoint
+
+    def is_current(self) -> bool:
+        try:
+            return self._trio.lowlevel.current_trio_token() is self.native
+        except RuntimeError:
+            return False
+
+    async def park(self, wakes: list[Wake]) -> None:
+        lowlevel = self._trio.lowlevel
+        task = lowlevel.current_task()
+        parked = True
+
+        def wake() -> None:
+            if parked:
+                lowlevel.reschedule(task)
+
+        def abort(_: object) -> Any:
+            nonlocal parked
+            parked = False
+            with contextlib.suppress(ValueError):
+                wakes.remove(wake)
+            return lowlevel.Abort.SUCCEEDED
+
+        wakes.append(wake)
+        await lowlevel.wait_task_rescheduled(abort)
+
+    def _wake_from_thread(self, function: Wake) -> None:
+        with contextlib.suppress(self._trio.RunFinishedError):
+            self.native.run_sync_soon(function)
+
+    def _start(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        self._trio.lowlevel.spawn_system_task(function, *args, context=contextvars.copy_context())
+
+
+class _Current(threading.local):
+    loop: Loop | None = None
+
+
+_current = _Current()
+
+
+def running_loop() -> Loop | None:
+    if (loop := _current.loop) is not None and loop.is_current():
+        return loop
+    trio = sys.modules.get("trio")
+    if trio is not None and hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_task():
+        _current.loop = _TrioLoop(trio.lowlevel.current_trio_token())
+    elif (native := asyncio._get_running_loop()) is not None:
+        _current.loop = _AsyncioLoop(native)
+    else:
+        return None
+    return _current.loop
+
+
+def current_loop() -> Loop:
+    if (loop := running_loop()) is None:
+        raise RuntimeError("This needs a running trio or asyncio event loop")
+    return loop

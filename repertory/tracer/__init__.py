@@ -1,0 +1,1 @@
+"""NumPy code to FunctionDef, and the function objects that a runtime accepts."""
