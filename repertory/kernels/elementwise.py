@@ -10,7 +10,10 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op
 from repertory.graph.tensors import Array, ArrayNamespace
-from repertory.graph.value import Value
+from repertory.graph.value import Value, ops
+
+UNARY = "x: T -> y: T"
+BINARY = "x: T, y: T -> z: T"
 
 
 def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -30,6 +33,10 @@ class Elementwise(Op):
     ufunc: ClassVar[str | None] = None
     """The name of the NumPy ufunc that is exactly this op. Without one, override `kernel`."""
 
+    def override(self, **traits: Any) -> None:
+        """Set traits such as `ufunc` or `portable` for this op alone, where its attrs matter."""
+        self.__dict__.update(traits)
+
     def infer(self, *inputs: Value) -> tuple[int, ...]:
         return broadcast_shapes(*(value.shape for value in inputs))
 
@@ -38,3 +45,18 @@ class Elementwise(Op):
 
     def prepare(self, context: Any) -> Callable[..., Any]:
         return getattr(np, self.ufunc) if self.ufunc else super().prepare(context)
+
+
+def conj(x: Value) -> Value:
+    """As in TensorFlow, a complex gradient is multiplied by the conjugate of the derivative."""
+    return ops.Conj(x) if x.dtype.kind == "c" else x
+
+
+def where(condition: Value, if_true: Any, if_false: Any) -> Value:
+    """One of the choices may be a Python number."""
+    chosen: Value = ops.SelectV2(condition, if_true, if_false)
+    return chosen
+
+
+def cast(x: Value, dtype: Any) -> Value:
+    return x if x.dtype == dtype else ops.Cast(x, DstT=dtype)
