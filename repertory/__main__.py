@@ -1,0 +1,5 @@
+import sys
+
+from repertory.cli import main
+
+sys.exit(main())
