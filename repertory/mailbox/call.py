@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -73,7 +73,7 @@ class Call(Generic[T]):
 
     def cancel(self) -> None:
         """Stop the work and settle as cancelled, unless already settled. Any thread may call it."""
-        self._loop.call(self.abort, CancelledError("The call was cancelled"))
+        self._loop.call(self.fail, CancelledError("The call was cancelled"))
 
     def add_done_callback(self, callback: Callable[[Call[T]], object]) -> None:
         """Have `callback(call)`, sync or async, run once, after those added before it.
@@ -109,7 +109,7 @@ class Call(Generic[T]):
 
     @property
     def cancellation(self) -> CancellationManager:
-        """The call's own manager. It is cancelled when the call is aborted."""
+        """The call's own manager. It is cancelled when the call fails."""
         if self._cancellation is None:
             self._cancellation = CancellationManager()
             if self._error is not None:
@@ -120,7 +120,7 @@ class Call(Generic[T]):
         """Be cancelled along with `manager`. Call this first, and once."""
         own = self._cancellation = manager.child()
         if not own.register(own.get_cancellation_token(), self.cancel):
-            self.abort(CancelledError("The call was cancelled before it was started"))
+            self.fail(CancelledError("The call was cancelled before it was started"))
 
     def when_settled(self, hook: Callable[[Call[T]], object]) -> None:
         """Call `hook` the moment this is settled, ahead of callbacks and waiters."""
@@ -149,17 +149,12 @@ class Call(Generic[T]):
         self._finish()
         return True
 
-    abort = fail
-
     def follow(self, other: Call[T]) -> None:
         """Take `other`'s outcome."""
-        other.when_settled(self._copy_outcome)
+        other.when_settled(lambda _: self.conclude(other.exception(), other._value))
 
-    def _copy_outcome(self, other: Call[T]) -> None:
-        if (error := other.exception()) is None:
-            self.settle(other.result())
-        else:
-            self.fail(error)
+    def conclude(self, error: BaseException | None, value: T) -> bool:
+        return self.settle(value) if error is None else self.fail(error)
 
     def _finish(self) -> None:
         self._settled = True
@@ -202,11 +197,31 @@ class Call(Generic[T]):
             self._notifier = None
             self._notify()
 
-    def __del__(self) -> None:
+    def log_if_unobserved(self) -> None:
         if self._error is not None and not self._observed and not self.cancelled():
+            self._observed = True
             logger.error("A call failed, and nothing awaited it", exc_info=self._error)
+
+    __del__ = log_if_unobserved
 
     def __repr__(self) -> str:
         if not self._settled:
             return "<Call pending>"
         return f"<Call {'succeeded' if self._error is None else f'failed: {self._error!r}'}>"
+
+
+def gather(loop: Loop, calls: Sequence[Call[Any]]) -> Call[None]:
+    """A call that is settled once all of `calls` are, and fails as the first of them did."""
+    gathered: Call[None] = Call(loop, quiet=True)
+    outcomes: list[BaseException | None] = []
+
+    def note(call: Call[Any]) -> None:
+        outcomes.append(call.exception())
+        if len(outcomes) == len(calls):
+            gathered.conclude(next(filter(None, outcomes), None), None)
+
+    for call in calls:
+        call.when_settled(note)
+    if not calls:
+        gathered.settle(None)
+    return gathered

@@ -7,7 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from repertory.mailbox.breathing import start_breathing
+import anyio
+
+from repertory.mailbox.breathing import breathe, start_breathing
 from repertory.mailbox.call import Call
 from repertory.mailbox.loop import Loop, run_logged
 
@@ -57,6 +59,13 @@ class Lane:
             if self._thread is not None:
                 self._jobs.put(None)
 
+    async def wait_until_ended(self) -> None:
+        self.rest()
+        thread, delay = self._thread, 0.0002
+        while thread is not None and thread.is_alive():
+            await anyio.sleep(delay)
+            delay = min(2 * delay, 0.02)
+
     def join(self, timeout: float) -> None:
         self.rest()
         if (thread := self._thread) is not None:
@@ -68,7 +77,9 @@ class Lane:
 
     def _serve(self) -> None:
         resting = False
+        start_breathing()
         while True:
+            was_idle = self._jobs.empty()
             try:
                 job = self._jobs.get(block=not resting, timeout=self._linger)
             except queue.Empty:
@@ -78,9 +89,11 @@ class Lane:
                         return
                     self._thread = thread
                 continue
+            if was_idle:
+                start_breathing()
             if job is None:
                 resting = True
             else:
-                start_breathing()
+                breathe()
                 run_logged(job[0], *job[1])
             del job

@@ -136,6 +136,14 @@ class _AsyncioLoop(Loop):
         super().__init__()
         self.native = native
         self._tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
+        check_scopes = self.checkpoint_if_cancelled
+
+        def checkpoint_if_cancelled() -> Awaitable[None]:
+            # anyio looks only at its own scopes, and would miss a plain `task.cancel()`.
+            task = asyncio.current_task(native)
+            return self.checkpoint() if task and task.cancelling() else check_scopes()
+
+        self.checkpoint_if_cancelled = checkpoint_if_cancelled
 
     def is_current(self) -> bool:
         return asyncio._get_running_loop() is self.native

@@ -1,0 +1,86 @@
+"""One run of a function, as the caller, the router and the endpoint all see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from repertory.graph.running import RunOptions
+from repertory.graph.tensors import Tensor
+from repertory.mailbox.call import Call
+from repertory.mailbox.loop import Loop
+
+PLAIN = RunOptions()
+
+
+class Event(NamedTuple):
+    """A span of a profile. Times are seconds on the caller's `time.perf_counter`."""
+
+    category: str  # call, queue, transfer or node
+    name: str
+    function: str
+    device: str
+    start: float
+    duration: float
+    op: str = ""
+
+
+class Invocation(Call[Any]):
+    """Being settled and having stopped are separate: a cancel settles first, a result last."""
+
+    __slots__ = ("_on_stop", "_unstopped", "events", "options", "pack", "scope")
+
+    def __init__(
+        self,
+        loop: Loop,
+        options: RunOptions = PLAIN,
+        events: list[Event] | None = None,
+        *,
+        quiet: bool = True,
+    ) -> None:
+        super().__init__(loop, quiet=quiet)
+        self.options = options
+        self.events = events
+        """Where endpoints add their spans, if `options.collect_stats`."""
+        self.pack: Callable[[Sequence[Tensor]], Any] | None = None
+        self.scope: Any = None  # The router's own.
+        self._unstopped = 1
+        self._on_stop: list[Callable[[Invocation], object]] = []
+
+    def offer(
+        self, results: Sequence[Tensor], verdict: Callable[[bool], object] | None = None
+    ) -> None:
+        """Settle with these results, unless it is too late.
+
+        `verdict` is told, once, whether they counted: a run that wrote variables commits only
+        then. The stand-in for a caller in another process may tell it later.
+        """
+        counted = False
+        try:
+            if not self.done():
+                counted = self.settle(results if self.pack is None else self.pack(results))
+        except Exception as error:
+            self.fail(error)
+        if verdict is not None:
+            verdict(counted)
+
+    def when_stopped(self, hook: Callable[[Invocation], object]) -> None:
+        """Call `hook` once no work is going on for this call or for any that it made."""
+        self._on_stop.append(hook)
+
+    def stop(self) -> None:
+        self._unstopped -= 1
+        if not self._unstopped:
+            hooks, self._on_stop = self._on_stop, []
+            self.scope = self.pack = None
+            for hook in hooks:
+                hook(self)
+
+    def child(self) -> Invocation:
+        """A nested call. It is cancelled if this one fails, and this one stops only after it."""
+        child = Invocation(self._loop, self.options, self.events)
+        child.obey(self.cancellation)
+        self._unstopped += 1
+        # Posted, as a chain of nested calls may be longer than Python's stack.
+        child.when_stopped(lambda _: self._loop.post(self.stop))
+        return child
