@@ -239,10 +239,10 @@ class ReciprocalGrad(Elementwise):
 @register("SigmoidGrad", _FROM_RESULT, T=INEXACT)
 class SigmoidGrad(Elementwise):
     def expand(self, y: Value, dy: Value) -> Value:
-        return dy * conj(y * (1 - y))
+        return dy * y * (1 - y)
 
 
 @register("TanhGrad", _FROM_RESULT, T=INEXACT)
 class TanhGrad(Elementwise):
     def expand(self, y: Value, dy: Value) -> Value:
-        return dy * conj(1 - y * y)
+        return dy * (1 - y * y)
