@@ -22,6 +22,7 @@ from repertory.graph.tensors import (
 )
 
 Attrs: TypeAlias = Mapping[str, Any]
+SYMBOLIC_GRADIENT = "SymbolicGradient"
 
 
 class Required:
@@ -52,6 +53,14 @@ class FunctionRef:
 
     def __repr__(self) -> str:
         return self.name + format_attrs(self.attrs)
+
+    @property
+    def subject(self) -> FunctionRef:
+        """The function itself or, for a SymbolicGradient, the one that is differentiated."""
+        ref = self
+        while ref.name == SYMBOLIC_GRADIENT and type(ref.attrs.get("f")) is FunctionRef:
+            ref = ref.attrs["f"]
+        return ref
 
 
 class FunctionValue:

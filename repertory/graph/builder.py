@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from repertory import errors
 from repertory.errors import InvalidArgumentError, NotFoundError
 from repertory.graph.attrs import FunctionRef, Required, normalize_attrs
-from repertory.graph.graph import Edge, Function, Graph, Node, functions_in
+from repertory.graph.graph import Edge, Function, Graph, Node
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.op import OPS, Op, OpDef
 from repertory.graph.tensors import (
@@ -71,6 +72,9 @@ class Builder:
         op = OPS["_Arg"].bind({"T": spec.dtype, "index": self._argument_count})
         self._argument_count += 1
         return Value(self, self._append(Node(self._unique(name), op, (), (spec,))), 0)
+
+    def arguments_like(self, graph: Graph) -> list[Value]:
+        return [self.argument(node.name, node.specs[0]) for node in graph.arguments]
 
     def constant(self, value: Any, dtype: DType | None = None, *, name: str = "") -> Value:
         """Python numbers and lists take `dtype`. A writable array is copied."""
@@ -144,7 +148,7 @@ class Builder:
                 return list(op.flatten(op.expand(*op.group(inputs))))
         if self.fold and (replacement := self._replacement(op, inputs, name)) is not None:
             return replacement
-        stateful = op.stateful or any(map(self._is_stateful, functions_in(op.attrs)))
+        stateful = op.stateful or any(map(self._is_stateful, op.functions))
         waits = self.waits
         if stateful and self.ordered:
             waits = tuple(dict.fromkeys(waits + self._last_effect))
@@ -162,6 +166,10 @@ class Builder:
         if stateful:
             self._last_effect = (node.name,)
         return [Value(self, node, slot) for slot in range(len(node.specs))]
+
+    def nodes_since(self, size: int) -> list[Node]:
+        """Those added since there were `size` nodes, the last first."""
+        return list(itertools.islice(reversed(self.nodes.values()), len(self.nodes) - size))
 
     def value(self, edge: Edge) -> Value:
         return Value(self, self.nodes[edge.node], edge.slot)
@@ -196,9 +204,7 @@ class Builder:
 
     def _is_stateful(self, function: Function) -> bool:
         if isinstance(function, FunctionRef):
-            return self.library.is_stateful(function.name) or any(
-                map(self._is_stateful, functions_in(function.attrs))
-            )
+            return self.library.has_effects(function)
         return function.stateful
 
     def _check_dtypes(self, op: Op, inputs: Sequence[Value]) -> None:
@@ -249,8 +255,11 @@ class Builder:
 
     def _infer(self, op: Op, inputs: Sequence[Value]) -> tuple[TensorSpec, ...]:
         shapes: Sequence[Any] = [None] * len(op.output_dtypes)
-        if all(value.spec.is_static for value in inputs) and (
-            not op.static or all(inputs[i].constant is not None for i in op.static_positions())
+        if op.infers_partially or (
+            all(value.spec.is_static for value in inputs)
+            and (
+                not op.static or all(inputs[i].constant is not None for i in op.static_positions())
+            )
         ):
             try:
                 shapes = self._shapes(op, inputs) or shapes

@@ -96,6 +96,12 @@ class FunctionDef:
         return frozenset(names - OPS.keys())
 
     @functools.cached_property
+    def has_own_effects(self) -> bool:
+        """Whether it is stateful, leaving its callees aside."""
+        used = {node.op for node in self.nodes} & OPS.keys()
+        return self.is_stateful or any(OPS[name].kind.stateful for name in used)
+
+    @functools.cached_property
     def is_multi_device(self) -> bool:
         return any(node.device for node in self.nodes)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from repertory.graph.attrs import Attrs, FunctionRef, FunctionValue, format_attrs
 from repertory.graph.op import Op
-from repertory.graph.tensors import TensorSpec
+from repertory.graph.tensors import DType, TensorSpec
 
 
 class Edge(NamedTuple):
@@ -104,6 +104,20 @@ class Graph(FunctionValue):
     def output_specs(self) -> tuple[TensorSpec, ...]:
         return tuple(self.spec(edge) for edge in self.outputs)
 
+    @functools.cached_property
+    def input_dtypes(self) -> tuple[DType, ...]:
+        return tuple(spec.dtype for spec in self.input_specs)
+
+    @functools.cached_property
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return tuple(spec.dtype for spec in self.output_specs)
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """How many levels of graphs it holds, one inside another."""
+        held = (f for node in self.nodes for f in node.op.functions if isinstance(f, Graph))
+        return max((graph.depth + 1 for graph in held), default=0)
+
     def spec(self, edge: Edge) -> TensorSpec:
         return self.by_name[edge.node].specs[edge.slot]
 
@@ -112,7 +126,7 @@ class Graph(FunctionValue):
         found, seen = [self], {self}
         for graph in found:
             for node in graph.nodes:
-                for function in functions_in(node.attrs):
+                for function in node.op.functions:
                     if isinstance(function, Graph) and function not in seen:
                         seen.add(function)
                         found.append(function)

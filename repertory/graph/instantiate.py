@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from repertory.errors import Error, InvalidArgumentError
-from repertory.graph.attrs import Attrs, FunctionRef, substitute
+from repertory.graph.attrs import SYMBOLIC_GRADIENT, Attrs, FunctionRef, substitute
 from repertory.graph.builder import Builder, find_op
 from repertory.graph.function_def import FunctionDef, NodeDef
 from repertory.graph.graph import Edge, Function, Graph, map_functions
 from repertory.graph.library import FunctionLibrary
-from repertory.graph.op import OPS
+from repertory.graph.op import OPS, OpDef
 from repertory.graph.signature import ArgDef, Signature, flat_specs
 from repertory.graph.tensors import TensorSpec, describe_dtype
 from repertory.graph.value import Value
 
-SYMBOLIC_GRADIENT = "SymbolicGradient"
+__all__ = ["SYMBOLIC_GRADIENT", "add_graph", "instantiate"]
 
 
 def instantiate(library: FunctionLibrary, ref: FunctionRef) -> Graph:
@@ -81,7 +81,10 @@ class _Instantiation:
                 }
             )
         else:
-            op = find_op(node.op).bind(attrs)
+            definition = find_op(node.op)
+            if not node.inputs or node.inputs[0].startswith("^"):
+                attrs = self._with_shared_name(definition, node, attrs)
+            op = definition.bind(attrs)
             signature, attrs = op.definition.signature, dict(op.attrs)
         inputs, waits = self._inputs(node, len(op.input_dtypes))
         builder = self._builder
@@ -91,6 +94,12 @@ class _Instantiation:
         for arg in signature.outputs:
             count = len(arg.dtypes(attrs))
             self._tensors[f"{node.name}:{arg.name}"] = list(itertools.islice(outputs, count))
+
+    def _with_shared_name(self, definition: OpDef, node: NodeDef, attrs: Attrs) -> dict[str, Any]:
+        """A resource with no name of its own takes its node's."""
+        if attrs.get("shared_name") or not hasattr(definition.kind, "shared_name"):
+            return dict(attrs)
+        return {**attrs, "shared_name": f"{self._function.name}/{node.name}"}
 
     def _inputs(self, node: NodeDef, count: int) -> tuple[list[Value], tuple[str, ...]]:
         values: list[Value] = []

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 from repertory.errors import InvalidArgumentError, NotFoundError
-from repertory.graph.function_def import FunctionDef
+from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef
+from repertory.graph.function_def import FunctionDef, referenced_names
 from repertory.graph.op import OPS
 
 _tokens = itertools.count()
@@ -31,6 +32,9 @@ class FunctionLibrary:
 
     def __iter__(self) -> Iterator[FunctionDef]:
         return iter(list(self._functions.values()))
+
+    def __bool__(self) -> bool:
+        return True  # An empty library is still a library.
 
     def __len__(self) -> int:
         return len(self._functions)
@@ -111,17 +115,40 @@ class FunctionLibrary:
         }
         return FunctionLibrary(found.values(), gradients)
 
+    def reachable_from(self, ref: FunctionRef) -> FunctionLibrary:
+        return self.reachable(referenced_names([ref]))
+
+    def spans_devices(self, ref: FunctionRef) -> bool:
+        """Whether the body that `ref` instantiates asks for devices, and so has to be cut up."""
+        function = self.definition_behind(ref)
+        return function is not None and function.is_multi_device
+
+    def definition_behind(self, ref: FunctionRef) -> FunctionDef | None:
+        """The function that `ref` names, or that its gradient is made from."""
+        name = ref.subject.name
+        if ref.name == SYMBOLIC_GRADIENT:
+            name = self._gradients.get(name, name)
+        return self.find(name)
+
+    def has_effects(self, ref: FunctionRef) -> bool:
+        """As `is_stateful`, but also through the functions that its attrs refer to."""
+        if not ref.attrs:
+            return self.is_stateful(ref.name)
+        names = list(referenced_names([ref]))
+        if ref.name == SYMBOLIC_GRADIENT:
+            names += [self._gradients[name] for name in names if name in self._gradients]
+        return any(map(self.is_stateful, names))
+
     def is_stateful(self, name: str) -> bool:
         """Whether a primitive or a function has effects, through its callees too."""
         if name not in self:
             return name in OPS and OPS[name].kind.stateful
         key = (self.version, name)
         if (known := self._stateful.get(key)) is None:
-            known = self._stateful[key] = any(
-                function.is_stateful
-                or any(node.op in OPS and OPS[node.op].kind.stateful for node in function.nodes)
-                for function in self._closure([name], with_gradients=False).values()
-            )
+            reached = self._closure([name], with_gradients=False)
+            known = self._stateful[key] = any(f.has_own_effects for f in reached.values())
+            if not known:
+                self._stateful |= dict.fromkeys([(key[0], callee) for callee in reached], False)
         return known
 
     def _closure(self, names: Iterable[str], *, with_gradients: bool) -> dict[str, FunctionDef]:

@@ -98,8 +98,7 @@ class Linker:
         return linked
 
     def _spans_devices(self, function: Function) -> bool:
-        definition = self._library.find(function.name) if type(function) is FunctionRef else None
-        return definition is not None and definition.is_multi_device
+        return isinstance(function, FunctionRef) and self._library.spans_devices(function)
 
 
 def _call_through_router(

@@ -15,16 +15,17 @@ returns a bare result if the op has one output that is not a list, and a flat se
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from repertory.errors import AlreadyExistsError
-from repertory.graph.attrs import AttrDef, Attrs, Required
+from repertory.graph.attrs import AttrDef, Attrs, Required, attr_key
 from repertory.graph.signature import Signature, parse_signature
 from repertory.graph.tensors import DType
 
+_MAX_SHARED = 256
 _ATTR_KINDS = {
     "bool": "bool",
     "int": "int",
@@ -67,6 +68,8 @@ class Op:
     blocking: ClassVar[bool] = False
     """It may take any time at all, so it never runs on the event loop."""
     writes_variables: ClassVar[bool] = False
+    infers_partially: ClassVar[bool] = False
+    """`infer` is asked even when input shapes are unknown."""
 
     kernel: ClassVar[Callable[..., Any]]
     """`kernel(xp, *inputs)`. It never writes to an input, which may be a NumPy scalar."""
@@ -92,6 +95,9 @@ class Op:
         self.output_dtypes: tuple[DType, ...] = tuple(
             [dtype for arg in signature.outputs for dtype in arg.dtypes(attrs)]
         )
+        self.functions: tuple[Any, ...] = ()  # Those that the attrs hold.
+        for name in definition.function_attrs:
+            self.functions += attrs[name] if type(attrs[name]) is tuple else (attrs[name],)
 
     def prepare(self, context: Any) -> Callable[..., Any]:
         """Construct the kernel that runs on NumPy arrays. `context` is a `BuildContext`."""
@@ -129,6 +135,7 @@ class OpDef:
         self.kind = kind
         self._text = text
         self._declared = declared
+        self._bound: dict[Hashable, Op] = {}  # Nodes with equal attrs share one op.
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -154,8 +161,28 @@ class OpDef:
         outputs = self.signature.outputs
         return len(outputs) == 1 and not outputs[0].is_list
 
+    @functools.cached_property
+    def function_attrs(self) -> tuple[str, ...]:
+        return tuple(attr.name for attr in self.signature.attrs if "func" in attr.kind)
+
+    @functools.cached_property
+    def _is_shareable(self) -> bool:
+        """Whether its attrs are all small values, which a cache may keep alive."""
+        heavy = ("tensor", "func", "any")
+        return not any(kind in attr.kind for attr in self.signature.attrs for kind in heavy)
+
     def bind(self, attrs: Attrs) -> Op:
         """Attrs that the op does not declare, such as `_output_shapes`, are dropped."""
+        if not self._is_shareable:
+            return self._bind(attrs)
+        key = tuple([attr_key(attrs.get(attr.name, Required)) for attr in self.signature.attrs])
+        if (op := self._bound.get(key)) is None:
+            if len(self._bound) >= _MAX_SHARED:
+                self._bound.clear()
+            op = self._bound[key] = self._bind(attrs)
+        return op
+
+    def _bind(self, attrs: Attrs) -> Op:
         bound = self.signature.bind(attrs)
         return self.kind(self, {attr.name: bound[attr.name] for attr in self.signature.attrs})
 

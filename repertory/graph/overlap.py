@@ -31,7 +31,7 @@ def overlap_remote_calls(graph: Graph, library: FunctionLibrary) -> Graph:
         results = builder.add(
             "_RemoteWait", ticket, Tout=node.attrs["Tout"], function=callee.name, name=node.name
         )
-        if not library.is_stateful(callee.name):
+        if not library.has_effects(callee):
             unordered.update((ticket.node.name, next(reversed(builder.nodes))))
         return list(results)
 

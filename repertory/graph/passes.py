@@ -9,6 +9,7 @@ from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge, Graph, Node
 from repertory.graph.inlining import inline_calls
 from repertory.graph.library import FunctionLibrary
+from repertory.graph.pruning import prune as prune
 from repertory.graph.rewrite import rebuild
 from repertory.graph.tensors import Array, TensorSpec
 from repertory.graph.value import Value
@@ -17,17 +18,6 @@ from repertory.mailbox.breathing import breathe
 MAX_ROUNDS = 10
 _CONVERTERS = ("_ListToArray", "_ArrayToList")
 _KEEP_THEIR_IDENTITY = ("Variable", "VariableV2", "_Recv")
-
-
-def prune(graph: Graph) -> Graph:
-    """Drop the nodes that no result, effect or control output needs. Arguments stay."""
-    live = {edge.node for edge in graph.outputs} | set(graph.control_outputs)
-    kept = []
-    for node in reversed(graph.nodes):
-        if node.name in live or node.stateful or node.kind == "_Arg":
-            kept.append(node)
-            live.update(node.control_inputs, [edge.node for edge in node.inputs])
-    return graph.with_nodes(tuple(reversed(kept)))
 
 
 def _merge(graph: Graph, stand_in: Callable[[Node], Sequence[Edge] | None]) -> Graph:
@@ -107,6 +97,10 @@ def fold_constants(graph: Graph) -> Graph:
     return prune(rebuild(Builder(), graph))
 
 
+def tidy(graph: Graph) -> Graph:
+    return prune(eliminate_common_subexpressions(graph))
+
+
 def specialize(
     graph: Graph,
     specs: Sequence[TensorSpec],
@@ -116,7 +110,7 @@ def specialize(
 ) -> Graph:
     """Narrow a graph to arguments of these shapes and, where given, values."""
     narrowed = rebuild(Builder(lower=lower), graph, specs=specs, constants=constants)
-    return prune(eliminate_common_subexpressions(narrowed))
+    return tidy(narrowed)
 
 
 def optimize(graph: Graph, library: FunctionLibrary, *, inline: bool = True) -> Graph:

@@ -21,7 +21,7 @@ class Spliced(NamedTuple):
 
 
 def copy_node(builder: Builder, node: Node, inputs: Sequence[Value]) -> list[Value]:
-    settled = all(spec.is_static and spec.content is None for spec in node.specs)
+    settled = all(spec.is_static and spec.dtype.names is None for spec in node.specs)
     specs = node.specs if settled and not builder.strict else None
     return builder.apply(node.op, inputs, name=node.name, specs=specs)
 

@@ -60,6 +60,8 @@ class RunOptions(NamedTuple):
     collect_stats: bool = False
     check_numerics: bool = False
     run_all_kernels_inline: bool = False
+    compile_first: bool = False
+    """The run waits until its signature has been compiled."""
 
 
 Observer: TypeAlias = Callable[[Graph, Node, Sequence[Tensor], Sequence[Tensor], float], None]

@@ -105,7 +105,9 @@ class TensorSpec(NamedTuple):
             if len(self.shape) == len(other.shape):
                 shape = tuple(a if a == b else None for a, b in pairs)
         content = None
-        if self.content and other.content and self.content.dtype == other.content.dtype:
+        if NOTHING in (self.content, other.content):
+            content = other.content if self.content == NOTHING else self.content
+        elif self.content and other.content and self.content.dtype == other.content.dtype:
             content = self.content.join(other.content)
         return TensorSpec(self.dtype, shape, content)
 
@@ -120,12 +122,18 @@ class TensorSpec(NamedTuple):
         return str(self)
 
 
+NOTHING = TensorSpec(RESOURCE, (0,))
+"""The content of an empty tape. Joined with any other content, it gives that one."""
+
+
 def spec_of(tensor: Tensor) -> TensorSpec:
     return TensorSpec(tensor.dtype, tensor.shape)
 
 
 class Variant:
     """An immutable value that is not an array, such as a tensor list. It may also be an attr.
+
+    One that gradients pass through has `zeros_like()` and `+`.
 
     To cross to another process it is flattened, never pickled, and rebuilt by class name.
     """

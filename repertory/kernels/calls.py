@@ -12,7 +12,7 @@ from repertory.graph.graph import Function, Graph
 from repertory.graph.instantiate import SYMBOLIC_GRADIENT
 from repertory.graph.op import Op, register
 from repertory.graph.running import BuildContext, RunContext, Steps
-from repertory.graph.tensors import DType, Tensor, Variant, dtype_name
+from repertory.graph.tensors import DType, Shape, Tensor, Variant, dtype_name
 
 
 def check_dtypes(what: str, found: Sequence[Any], wanted: Sequence[DType]) -> None:
@@ -138,7 +138,11 @@ class Send(Resumable):
 @register("_Recv", "-> tensor: tensor_type")
 class Recv(Resumable):
     key: str
+    shape: Shape = None
     stateful = True
+
+    def infer(self) -> Shape:
+        return self.shape
 
     def prepare(self, context: BuildContext) -> Callable[..., Any]:
         def receive(run: RunContext) -> Any:

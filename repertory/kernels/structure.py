@@ -54,6 +54,8 @@ class NoOp(Op):
 
 @register("Identity Snapshot", "input: T -> output: T")
 class Identity(Op):
+    infers_partially = True
+
     def infer(self, x: Value) -> TensorSpec:
         return x.spec
 
