@@ -1,0 +1,265 @@
+"""Lookup tables. A table is a variable whose value is an immutable `Table`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from repertory.errors import FailedPreconditionError, InvalidArgumentError
+from repertory.graph.op import Op, register
+from repertory.graph.running import BuildContext, RunContext
+from repertory.graph.tensors import (
+    INT64,
+    RESOURCE,
+    VARIANT,
+    Array,
+    ArrayNamespace,
+    DType,
+    ResourceHandle,
+    Shape,
+    TensorSpec,
+    Variant,
+    dtype_name,
+    frozen,
+)
+from repertory.graph.value import Value
+from repertory.graph.variables import is_owned
+from repertory.kernels.variables import VarHandle, VariableOp
+
+FROZEN_OPS = {
+    f"LookupTable{verb}{version}": f"_Table{verb}"
+    for verb in ("Find", "Size", "Export")
+    for version in ("", "V2")
+}
+"""For each op that reads a table, the one that has a `table` attr in place of the handle."""
+
+
+class Table(Variant):
+    """`values` has one row for each of `keys`. Of equal keys, the last one counts."""
+
+    __slots__ = ("_rows", "keys", "values")
+
+    def __init__(self, keys: Array, values: Array) -> None:
+        if keys.ndim != 1 or values.shape[:1] != keys.shape:
+            raise InvalidArgumentError(
+                f"A table needs a vector of keys and a value for each, but got shapes "
+                f"{list(keys.shape)} and {list(values.shape)}"
+            )
+        self._rows = _number(keys)
+        if len(self._rows) < len(keys):
+            kept = list(self._rows.values())
+            keys, values = keys[kept], values[kept]
+            self._rows = _number(keys)
+        self.keys, self.values = frozen(keys), frozen(values)
+
+    @classmethod
+    def empty(cls, key_dtype: DType, value_dtype: DType, value_shape: Any = ()) -> Self:
+        return cls(np.empty(0, key_dtype), np.empty((0, *value_shape), value_dtype))
+
+    def __repr__(self) -> str:
+        return f"<Table of {len(self.keys)} keys>"
+
+    def flatten(self) -> tuple[Array, Array]:
+        return self.keys, self.values
+
+    @classmethod
+    def unflatten(cls, parts: Any) -> Self:
+        keys, values = parts
+        return cls(np.asarray(keys), np.asarray(values))
+
+    def check(self, key_dtype: DType, value_dtype: DType) -> Self:
+        if (key_dtype, value_dtype) != (self.keys.dtype, self.values.dtype):
+            raise InvalidArgumentError(
+                f"The table maps {dtype_name(self.keys.dtype)} to {dtype_name(self.values.dtype)}, "
+                f"not {dtype_name(key_dtype)} to {dtype_name(value_dtype)}"
+            )
+        return self
+
+    def rows_of(self, keys: Array) -> Array:
+        """A flat array, with -1 for each key that is absent."""
+        row_of = self._rows.get
+        return np.array([row_of(key, -1) for key in keys.ravel().tolist()], np.intp)
+
+    def find(self, keys: Array, default: Array) -> Array:
+        self.check(keys.dtype, default.dtype)
+        value_shape = self.values.shape[1:]
+        shape = keys.shape + value_shape
+        if default.shape not in (value_shape, shape):
+            raise InvalidArgumentError(
+                f"Expected shape {list(value_shape)} or {list(shape)} for the default value, "
+                f"got {list(default.shape)}"
+            )
+        rows = self.rows_of(keys)
+        result = np.empty(shape, default.dtype)
+        result[...] = default
+        found = rows >= 0
+        result.reshape(len(rows), *value_shape)[found] = self.values[rows[found]]
+        return result
+
+    def entries(self, keys: Array, values: Array) -> tuple[Array, Array]:
+        """Check new entries against this table's dtypes and shape, and give one a row."""
+        self.check(keys.dtype, values.dtype)
+        value_shape = self.values.shape[1:]
+        if values.shape != keys.shape + value_shape:
+            raise InvalidArgumentError(
+                f"Expected shape {list(keys.shape + value_shape)} for the values, "
+                f"got {list(values.shape)}"
+            )
+        return keys.reshape(-1), values.reshape(keys.size, *value_shape)
+
+
+def _number(keys: Array) -> dict[Any, int]:
+    return dict(zip(keys.tolist(), range(len(keys)), strict=True))
+
+
+class TableReference(ResourceHandle):
+    """It knows what its table holds until something is written."""
+
+    __slots__ = ("empty",)
+
+    def __init__(self, key: str, empty: Table | None = None) -> None:
+        super().__init__(key)
+        self.empty = empty
+
+
+@register(
+    "HashTable HashTableV2 MutableHashTable MutableHashTableV2 "
+    "MutableHashTableOfTensors MutableHashTableOfTensorsV2",
+    "-> table_handle: resource",
+)
+class TableHandle(VarHandle):
+    key_dtype: DType
+    value_dtype: DType
+    value_shape: Shape = ()
+    dtype = VARIANT
+    shape = ()
+
+    def infer(self) -> TensorSpec:
+        row = TensorSpec(self.value_dtype, self.value_shape)
+        return TensorSpec(RESOURCE, (), TensorSpec(VARIANT, (), row))
+
+    def prepare(self, context: BuildContext) -> Callable[[], ResourceHandle]:
+        empty = Table.empty(self.key_dtype, self.value_dtype, self.value_shape or ())
+        handle = TableReference(self.shared_name, empty)
+        return lambda: handle
+
+
+class TableOp(VariableOp):
+    differentiable = False
+
+    def table(self, run: RunContext, handle: ResourceHandle) -> Table:
+        is_unwritten = handle.key not in run.variables and not is_owned(handle.key)
+        empty = handle.empty if is_unwritten and isinstance(handle, TableReference) else None
+        table = empty or run.read(handle)
+        if not isinstance(table, Table):
+            raise InvalidArgumentError(f"{handle.key!r} is a variable, not a lookup table")
+        return table
+
+
+class _FrozenTableOp(Op):
+    table: Table
+    portable = False
+    differentiable = False
+
+
+_FIND = "keys: Tin, default_value: Tout -> values: Tout"
+_EXPORT = "-> keys: Tkeys, values: Tvalues"
+_WRITE = "table_handle: resource, keys: Tin, values: Tout ->"
+
+
+@register("LookupTableFind LookupTableFindV2", f"table_handle: resource, {_FIND}")
+class Find(TableOp):
+    def infer(self, handle: Value, keys: Value, default: Value) -> Any:
+        row = handle.spec.content and handle.spec.content.content
+        return keys.shape + row.shape if row and row.is_static else None
+
+    def apply(self, run: RunContext, handle: ResourceHandle, keys: Array, default: Array) -> Array:
+        return self.table(run, handle).find(keys, default)
+
+
+@register("_TableFind", _FIND)
+class FrozenFind(_FrozenTableOp):
+    fresh = True
+
+    def infer(self, keys: Value, default: Value) -> Any:
+        return keys.shape + self.table.values.shape[1:]
+
+    def kernel(self, xp: ArrayNamespace, keys: Array, default: Array) -> Array:
+        return self.table.find(keys, default)
+
+
+@register("LookupTableSize LookupTableSizeV2", "table_handle: resource -> size: int64")
+class Size(TableOp):
+    def infer(self, handle: Value) -> Shape:
+        return ()
+
+    def apply(self, run: RunContext, handle: ResourceHandle) -> Array:
+        return np.array(len(self.table(run, handle).keys), INT64)
+
+
+@register("_TableSize", "-> size: int64")
+class FrozenSize(_FrozenTableOp):
+    def kernel(self, xp: ArrayNamespace) -> Array:
+        return np.array(len(self.table.keys), INT64)
+
+
+@register("LookupTableExport LookupTableExportV2", f"table_handle: resource {_EXPORT}")
+class Export(TableOp):
+    def apply(self, run: RunContext, handle: ResourceHandle) -> tuple[Array, Array]:
+        return self.table(run, handle).check(*self.output_dtypes).flatten()
+
+
+@register("_TableExport", _EXPORT)
+class FrozenExport(_FrozenTableOp):
+    def kernel(self, xp: ArrayNamespace) -> tuple[Array, Array]:
+        return self.table.check(*self.output_dtypes).flatten()
+
+
+class _TableUpdate(TableOp):
+    writes_variables = True
+    update: ClassVar[Callable[..., Table]]
+
+    def apply(self, run: RunContext, handle: ResourceHandle, *inputs: Array) -> tuple[()]:
+        run.write(handle, self.update(self.table(run, handle), *inputs))
+        return ()
+
+
+@register("LookupTableImport LookupTableImportV2", _WRITE)
+class Import(_TableUpdate):
+    def update(self, table: Table, keys: Array, values: Array) -> Table:
+        return Table(*table.entries(keys, values))
+
+
+@register(
+    "InitializeTable InitializeTableV2", "table_handle: resource, keys: Tkey, values: Tval ->"
+)
+class Initialize(_TableUpdate):
+    def update(self, table: Table, keys: Array, values: Array) -> Table:
+        filled = Table(*table.entries(keys, values))
+        if len(filled.keys) < keys.size and (filled.find(keys, values) != values).any():
+            raise FailedPreconditionError("HashTable has different values for the same key")
+        if len(table.keys) not in (0, len(filled.keys)):
+            raise FailedPreconditionError("Table was already initialized with different data")
+        return table if len(table.keys) else filled
+
+
+@register("LookupTableInsert LookupTableInsertV2", _WRITE)
+class Insert(_TableUpdate):
+    def update(self, table: Table, keys: Array, values: Array) -> Table:
+        keys, values = table.entries(keys, values)
+        kept = _without(table, keys)
+        return Table(np.concatenate([kept[0], keys]), np.concatenate([kept[1], values]))
+
+
+@register("LookupTableRemoveV2", "table_handle: resource, keys: Tin ->")
+class Remove(_TableUpdate):
+    def update(self, table: Table, keys: Array) -> Table:
+        return Table(*_without(table.check(keys.dtype, table.values.dtype), keys))
+
+
+def _without(table: Table, keys: Array) -> tuple[Array, Array]:
+    rows = table.rows_of(keys)
+    rows = rows[rows >= 0]
+    return np.delete(table.keys, rows), np.delete(table.values, rows, axis=0)
