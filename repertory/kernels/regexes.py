@@ -1,0 +1,89 @@
+"""Matching and replacing with RE2, whose time is linear in the text whatever the pattern."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from repertory.errors import InvalidArgumentError
+from repertory.graph.op import register
+from repertory.graph.tensors import Array, ArrayNamespace
+from repertory.kernels.shape_patterns import match_shapes
+from repertory.kernels.strings import StringMap
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(pattern: bytes) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise InvalidArgumentError(f"Invalid pattern {pattern!r:.200}: {error}") from None
+
+
+def _parse_rewrite(rewrite: bytes, groups: int) -> list[bytes | int]:
+    r"""Literal text and group numbers. The only escapes are `\0` to `\9` and `\\`."""
+    parts: list[bytes | int] = []
+    for escape, literal in re.findall(rb"(?s)(\\.?)|([^\\]+)", rewrite):
+        if literal or escape == b"\\\\":
+            parts.append(literal or b"\\")
+        elif escape[1:].isdigit() and int(escape[1:]) <= groups:
+            parts.append(int(escape[1:]))
+        else:
+            raise InvalidArgumentError(
+                f"The rewrite {rewrite!r:.200} may escape only a backslash or a group's number, "
+                f"from 0 to {groups}"
+            )
+    return parts
+
+
+class _Regex(StringMap):
+    pattern: bytes = b""
+    rewrite: bytes = b""
+
+    def texts(self, given: tuple[Array, ...]) -> list[bytes]:
+        """The pattern and the rewrite, from the inputs or else from the attrs."""
+        if not given:
+            return [self.pattern, self.rewrite]
+        match_shapes(self.definition.name, "," * (len(given) - 1), *given)
+        return [scalar.item() for scalar in given]
+
+
+@register("StaticRegexFullMatch", "input: string -> output: bool")
+@register("RegexFullMatch", "input: string, pattern: string -> output: bool")
+class FullMatch(_Regex):
+    def kernel(self, xp: ArrayNamespace, x: Array, *given: Array) -> Array:
+        regex = _compile(self.texts(given)[0])
+        return self.map(lambda text: regex.fullmatch(text) is not None, x)
+
+
+@register("StaticRegexReplace", "input: string -> output: string")
+@register("RegexReplace", "input: string, pattern: string, rewrite: string -> output: string")
+class Replace(_Regex):
+    replace_global: bool = True
+
+    def kernel(self, xp: ArrayNamespace, x: Array, *given: Array) -> Array:
+        pattern, rewrite = self.texts(given)
+        regex = _compile(pattern)
+        parts = _parse_rewrite(rewrite, regex.groups)
+        return self.map(functools.partial(self._replace, regex, parts), x)
+
+    def _replace(self, regex: Any, parts: list[bytes | int], text: bytes) -> bytes:
+        """Unlike `sub`, RE2 skips an empty match that touches the last, or splits a character."""
+        pieces: list[bytes] = []
+        done = 0
+        for match in regex.finditer(text):
+            start, end = match.span()
+            is_inside = start < len(text) and text[start] & 0xC0 == 0x80
+            if start == end and (is_inside or (pieces and start == done)):
+                continue
+            pieces.append(text[done:start])
+            pieces += [part if isinstance(part, bytes) else match[part] or b"" for part in parts]
+            done = end
+            if not self.replace_global:
+                break
+        return b"".join([*pieces, text[done:]])

@@ -1,0 +1,195 @@
+"""Splitting strings into tokens, n-grams and Unicode characters."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from repertory.errors import InvalidArgumentError
+from repertory.graph.op import register
+from repertory.graph.tensors import INDEX, INT32, INT64, Array, ArrayNamespace, DType, string_array
+from repertory.kernels.ragged import check_splits, sparse_rows, splits_of
+from repertory.kernels.shape_patterns import match_shapes
+from repertory.kernels.strings import StringOp, items_of
+
+_SPARSE = "indices: int64, values: string, shape: int64"
+_CHARACTERS = "input: string -> row_splits: Tsplits, char_values: int32"
+_REPLACEMENT = 0xFFFD
+
+
+class _Split(StringOp):
+    data_dependent = True
+
+    def split(self, text: bytes, separator: bytes) -> list[bytes]:
+        raise NotImplementedError
+
+    def kernel(self, xp: ArrayNamespace, x: Array, separator: Array) -> list[Array]:
+        match_shapes(self.definition.name, "n,", x, separator)
+        mark = separator.item()
+        rows = [self.split(text, mark) for text in items_of(x)]
+        indices, shape = sparse_rows([len(row) for row in rows])
+        return [indices, string_array(itertools.chain.from_iterable(rows)), shape]
+
+
+@register("StringSplit", f"input: string, delimiter: string -> {_SPARSE}")
+class SplitOnAny(_Split):
+    """Each byte of the delimiter splits. With none, each byte of the text is a token."""
+
+    skip_empty: bool = True
+
+    def split(self, text: bytes, separator: bytes) -> list[bytes]:
+        if not (separator and text):
+            return [text[i : i + 1] for i in range(len(text))]
+        if len(separator) > 1:
+            text = text.translate(bytes.maketrans(separator, separator[:1] * len(separator)))
+        tokens = text.split(separator[:1])
+        return [token for token in tokens if token] if self.skip_empty else tokens
+
+
+@register("StringSplitV2", f"input: string, sep: string -> {_SPARSE}")
+class Split(_Split):
+    maxsplit: int = -1
+
+    def split(self, text: bytes, separator: bytes) -> list[bytes]:
+        tokens = text.split(separator or None, self.maxsplit or -1)
+        if not separator and 0 < self.maxsplit == len(tokens):
+            tokens.append(b"")  # TensorFlow keeps what is left, even if that is nothing.
+        return tokens
+
+
+@register(
+    "StringNGrams",
+    "data: string, data_splits: Tsplits -> ngrams: string, ngrams_splits: Tsplits",
+    Tsplits=INDEX,
+)
+class NGrams(StringOp):
+    separator: bytes
+    ngram_widths: tuple[int, ...]
+    left_pad: bytes
+    right_pad: bytes
+    pad_width: int
+    preserve_short_sequences: bool
+    Tsplits: DType = INT64
+    data_dependent = True
+
+    def _ngrams(self, tokens: list[bytes]) -> list[bytes]:
+        join = self.separator.join
+        found = []
+        for width in self.ngram_widths:
+            pad = width - 1 if self.pad_width < 0 else min(self.pad_width, width - 1)
+            padded = [self.left_pad] * pad + tokens + [self.right_pad] * pad
+            found += [join(padded[i : i + width]) for i in range(len(padded) - width + 1)]
+        if self.preserve_short_sequences and tokens and not found:
+            pad = self.pad_width
+            return [join([self.left_pad] * pad + tokens + [self.right_pad] * pad)]
+        return found
+
+    def kernel(self, xp: ArrayNamespace, data: Array, splits: Array) -> list[Array]:
+        if min(self.ngram_widths, default=1) < 1:
+            raise InvalidArgumentError("ngram_widths must contain positive values")
+        tokens = data.ravel().tolist()
+        if not (tokens and splits.size):
+            return [string_array([]), np.zeros_like(splits)]
+        check_splits(splits, len(tokens))
+        rows = [self._ngrams(tokens[a:b]) for a, b in itertools.pairwise(items_of(splits))]
+        ngrams = string_array(itertools.chain.from_iterable(rows))
+        return [ngrams, splits_of([len(row) for row in rows], self.Tsplits)]
+
+
+class _Unicode(StringOp):
+    input_encoding: str = "UTF-8"
+    output_encoding: str = "UTF-8"
+    errors: str = "replace"
+    replacement_char: int = _REPLACEMENT
+    replace_control_characters: bool = False
+    Tsplits: DType = INT64
+
+    def _substitute(self, what: str) -> list[int]:
+        if self.errors == "strict":
+            raise InvalidArgumentError(f"Invalid {what}, and errors='strict'")
+        return [] if self.errors == "ignore" else [self.replacement_char]
+
+    def codec(self, name: str) -> str:
+        try:
+            "".encode(name)  # It refuses codecs that are not for text, such as zlib.
+            return codecs.lookup(name).name
+        except LookupError:
+            raise InvalidArgumentError(f"Unknown text encoding {name!r}") from None
+
+    def decode(self, text: bytes) -> Iterator[tuple[int, int]]:
+        """Each character's code, and the offset of its first byte."""
+        decoder = codecs.getincrementaldecoder(self.codec(self.input_encoding))()
+        start = position = 0
+        while position < len(text):
+            position += 1
+            try:
+                codes = [
+                    *map(ord, decoder.decode(text[position - 1 : position], position == len(text)))
+                ]
+            except UnicodeDecodeError as error:
+                decoder.reset()
+                position = start + error.end
+                codes = [-1]
+            for code in codes:
+                is_bad = code < 0 or (self.replace_control_characters and code < 0x20)
+                for kept in self._substitute("formatting in the input") if is_bad else [code]:
+                    yield kept, start
+                start = position
+
+    def encode(self, codes: Iterator[int] | list[int]) -> bytes:
+        valid: list[int] = []
+        for code in codes:
+            is_character = 0 <= code <= 0x10FFFF and not 0xD800 <= code <= 0xDFFF
+            valid += [code] if is_character else self._substitute(f"code point {code}")
+        return "".join(map(chr, valid)).encode(self.codec(self.output_encoding))
+
+
+_POLICIES = {"strict", "replace", "ignore"}
+
+
+@register("UnicodeDecode", _CHARACTERS, Tsplits=INDEX, errors=_POLICIES)
+@register(
+    "UnicodeDecodeWithOffsets",
+    f"{_CHARACTERS}, char_to_byte_starts: int64",
+    Tsplits=INDEX,
+    errors=_POLICIES,
+)
+class UnicodeDecode(_Unicode):
+    data_dependent = True
+
+    def kernel(self, xp: ArrayNamespace, x: Array) -> list[Array]:
+        rows = [list(self.decode(text)) for text in items_of(x)]
+        codes, starts = np.array([*itertools.chain.from_iterable(rows)], INT64).reshape(-1, 2).T
+        splits = splits_of([len(row) for row in rows], self.Tsplits)
+        return [splits, codes.astype(INT32), starts][: len(self.output_dtypes)]
+
+
+@register(
+    "UnicodeEncode",
+    "input_values: int32, input_splits: Tsplits -> output: string",
+    Tsplits=INDEX,
+    errors=_POLICIES,
+)
+class UnicodeEncode(_Unicode):
+    def infer(self, codes: Any, splits: Any) -> Any:
+        return (max(match_shapes("UnicodeEncode", "n,s", codes, splits)["s"] - 1, 0),)
+
+    def kernel(self, xp: ArrayNamespace, codes: Array, splits: Array) -> Array:
+        self.infer(codes, splits)
+        check_splits(splits, len(codes))
+        flat = codes.tolist()
+        return string_array(self.encode(flat[a:b]) for a, b in itertools.pairwise(items_of(splits)))
+
+
+@register("UnicodeTranscode", "input: string -> output: string", errors=_POLICIES)
+class UnicodeTranscode(_Unicode):
+    def infer(self, x: Any) -> Any:
+        return x.shape
+
+    def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
+        texts = (self.encode(code for code, _ in self.decode(text)) for text in items_of(x))
+        return string_array(texts).reshape(x.shape)
