@@ -16,7 +16,7 @@ from repertory.actors.item import Item, ItemKey, Needs
 from repertory.actors.job import Job, Status
 from repertory.actors.messages import ASSIGN_VARIABLE, READ_VARIABLES
 from repertory.actors.observers import observer_for
-from repertory.actors.plans import OVERRUN_SECONDS, Plan
+from repertory.actors.plans import OVERRUN_SECONDS, signature_of
 from repertory.actors.scheduling import SLICE_SECONDS, ComputeThread, InlineBudget
 from repertory.actors.variable_store import VariableStore, assign_variable, read_variables
 from repertory.errors import NotFoundError
@@ -69,10 +69,10 @@ class DeviceActor(Endpoint):
         self._builds: dict[int, Call[None]] = {}
         self._on_thread: set[Job] = set()
 
-    def run_direct(self, plan: Plan, args: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    def run_direct(self, item: Item, args: Sequence[Tensor]) -> Sequence[Tensor] | None:
         """The sender's own turn, cut to the bone. None means that it has to send a Run."""
-        direct, budget = plan.direct, self._budget
-        if direct is None or budget.left <= 0 or self._on_thread:
+        plan, budget = item.plans.get(signature_of(args)), self._budget
+        if plan is None or (direct := plan.direct) is None or budget.left <= 0 or self._on_thread:
             return None
         began = perf_counter()
         results = budget.context.run(direct, None, *args)

@@ -38,6 +38,9 @@ class InstantiateOptions:
             if devices is not None:
                 object.__setattr__(self, name, tuple(devices))
 
+    def replace(self, **changes: Any) -> InstantiateOptions:
+        return dataclasses.replace(self, **changes)
+
 
 class Key(NamedTuple):
     """Instantiations with equal keys share a handle. Device names in it are canonical."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from repertory.graph.running import RunOptions
 from repertory.graph.tensors import Tensor
 from repertory.mailbox.call import Call
-from repertory.mailbox.loop import Loop
+from repertory.mailbox.loop import Loop, Wake, wake_all
 
 PLAIN = RunOptions()
 
@@ -28,7 +28,7 @@ class Event(NamedTuple):
 class Invocation(Call[Any]):
     """Being settled and having stopped are separate: a cancel settles first, a result last."""
 
-    __slots__ = ("_on_stop", "_unstopped", "events", "options", "pack", "scope")
+    __slots__ = ("_on_stop", "_unstopped", "events", "options", "pack", "permit", "scope")
 
     def __init__(
         self,
@@ -43,6 +43,8 @@ class Invocation(Call[Any]):
         self.events = events
         """Where endpoints add their spans, if `options.collect_stats`."""
         self.pack: Callable[[Sequence[Tensor]], Any] | None = None
+        self.permit: Call[None] | None = None
+        """Set if its target was full. It is settled once the call is admitted, or has ended."""
         self.scope: Any = None  # The router's own.
         self._unstopped = 1
         self._on_stop: list[Callable[[Invocation], object]] = []
@@ -66,7 +68,16 @@ class Invocation(Call[Any]):
 
     def when_stopped(self, hook: Callable[[Invocation], object]) -> None:
         """Call `hook` once no work is going on for this call or for any that it made."""
-        self._on_stop.append(hook)
+        if self._unstopped:
+            self._on_stop.append(hook)
+        else:
+            hook(self)
+
+    async def wait_until_stopped(self) -> None:
+        wakes: list[Wake] = []
+        if self._unstopped:
+            self.when_stopped(lambda _: wake_all(wakes))
+            await self._loop.park(wakes)
 
     def stop(self) -> None:
         self._unstopped -= 1

@@ -57,8 +57,6 @@ class Item:
         self.needs: Needs | None = None
         """Set once this item and all that it calls are built."""
         self.plans: dict[Hashable, Plan] = {}
-        self.only_plan: Plan | None = None
-        """The plan for every call, where the body fixes the shapes of its arguments."""
         self.is_freed = False
         self._compiles = 0
 
@@ -72,8 +70,6 @@ class Item:
             if len(self.plans) >= MAX_PLANS:
                 self._forget_cold_plans()
             self.plans[signature] = plan
-            if all(spec.is_static for spec in self.graph.input_specs):
-                self.only_plan = plan
         elif plan.compiling is None and not plan.is_final and self._is_hot(plan):
             self.compile(plan, args)
         return plan

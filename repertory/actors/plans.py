@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,10 +17,11 @@ HOP_SECONDS = 150e-6
 OVERRUN_SECONDS = 500e-6
 _QUICK_RUNS_NEEDED = 2
 _LONG_SECONDS = 0.005
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 def signature_of(args: Sequence[Tensor]) -> Hashable:
-    return tuple([(arg.shape, arg.dtype) for arg in args])
+    return tuple(map(_shape_and_dtype, args))
 
 
 class Code:

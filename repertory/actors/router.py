@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from repertory.actors.endpoint import Endpoint
 from repertory.actors.handle_table import Entry, HandleTable, Part
 from repertory.actors.handles import Handle, InstantiateOptions, Key
 from repertory.actors.invocation import Event, Invocation
+from repertory.actors.scheduling import InlineBudget
 from repertory.errors import (
     AbortedError,
     CancelledError,
@@ -33,6 +34,14 @@ from repertory.mailbox.loop import Loop
 MAX_REMOTE_DEPTH = 1_000
 
 
+class Limits(NamedTuple):
+    """What each device accepts at once. Further root calls wait, or else are shed."""
+
+    max_calls: int = 256
+    max_bytes: int = 2**30
+    shed_load: bool = False
+
+
 class _Step(NamedTuple):
     """What the components of one multi-device call share."""
 
@@ -41,12 +50,11 @@ class _Step(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    """What the router remembers of a run, for the calls that it makes in turn."""
+    """Where a run stands in its tree of calls. `Invocation.scope` adds its part and its step."""
 
+    router: Router
     root: Entry
-    part: Part
     depth: int
-    step: _Step | None = None
 
 
 class _Then(NamedTuple):
@@ -62,19 +70,28 @@ class Router(Actor):
         loop: Loop,
         library: FunctionLibrary,
         *,
-        max_calls: int = 256,
-        max_bytes: int = 2**30,
+        limits: Limits = Limits(),  # noqa: B008 (immutable)
+        metadata: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(loop)
         self.library = library
+        self.limits = limits
+        self.metadata = dict(metadata or {})
         self.directory = Directory()
+        self.budget = InlineBudget(loop)
         self.table = HandleTable()
         self.lane = Lane("repertory-trace")
         """For slow work that belongs to no device."""
-        self._limits = (max_calls, max_bytes)
+
+    def clone(self, library: FunctionLibrary) -> Router:
+        """A router for the same devices, with no handles."""
+        clone = Router(self.loop, library, limits=self.limits, metadata=self.metadata)
+        clone.directory, clone.budget = self.directory, self.budget
+        return clone
 
     def add_endpoint(self, endpoint: Endpoint) -> None:
-        self.directory.add(Member(endpoint, Admission(*self._limits)))
+        admission = Admission(self.limits.max_calls, self.limits.max_bytes)
+        self.directory.add(Member(endpoint, admission))
 
     def endpoint(self, name: str) -> Endpoint:
         return self.directory.resolve(name).endpoint
@@ -237,13 +254,50 @@ class Router(Actor):
                 self.tell(_Then(lambda: self.table.collect(entry)))
 
         call.when_stopped(stopped)
-        self._forward(entry, args, call, entry, 0)
+        member = self.directory.members[handle.device]
+        admission, size = member.admission, sum([getattr(arg, "nbytes", 0) for arg in args])
+
+        def admitted() -> None:
+            call.when_stopped(lambda _: admission.release(size))
+            self._start(entry, args, call, _Scope(self, entry, 0))
+
+        if admission.try_acquire(size):
+            admitted()
+        elif self.limits.shed_load:
+            raise ResourceExhaustedError(
+                f"{member.name} is overloaded, with {admission.calls} calls and {admission.bytes} "
+                f"bytes of arguments in hand, so a call of {handle.key.function.name} was shed"
+            )
+        else:
+            self._wait_for_permit(call, member, size, admitted)
+
+    def _wait_for_permit(
+        self, call: Invocation, member: Member, size: int, admitted: Callable[[], None]
+    ) -> None:
+        permit = call.permit = Call(self.loop, quiet=True)
+
+        def leave_line(then: Callable[[], None]) -> None:
+            if permit.settle(None):
+                member.add_load(-1)
+                member.admission.withdraw(call)
+                self.tell(_Then(then))
+
+        member.add_load(1)
+        member.admission.enqueue(call, size, lambda: leave_line(admitted))
+        call.when_settled(lambda _: leave_line(call.stop))
+
+    def _start(self, entry: Entry, args: Sequence[Tensor], call: Invocation, scope: _Scope) -> None:
+        try:
+            self._forward(entry, args, call, scope)
+        except Exception as error:
+            call.fail(error)
+            call.stop()
 
     def _forward(
-        self, entry: Entry, args: Sequence[Tensor], call: Invocation, root: Entry, depth: int
+        self, entry: Entry, args: Sequence[Tensor], call: Invocation, scope: _Scope
     ) -> None:
         if not entry.is_multi_device:
-            call.scope = _Scope(root, entry.parts[0], depth)
+            call.scope = (scope, entry.parts[0], None)
             self._send(entry, args, call)
             return
         if len(args) != len(entry.handle.input_dtypes):
@@ -273,11 +327,11 @@ class Router(Actor):
             component.when_settled(lambda c: (error := c.exception()) and call.fail(error))
         gather(self.loop, components).when_settled(conclude)
         for part, component in zip(parts, components, strict=True):
-            component.scope = _Scope(root, part, depth, step)
+            component.scope = (scope, part, step)
             self._send(entry, [args[i] for i in part.argument_positions], component)
 
     def _send(self, entry: Entry, args: Sequence[Tensor], call: Invocation) -> None:
-        part: Part = call.scope.part
+        part: Part = call.scope[1]
         member, endpoint, began = part.member, part.member.endpoint, perf_counter()
 
         def stopped(_: Invocation) -> None:
@@ -296,7 +350,11 @@ class Router(Actor):
     @handles(messages.CallRemote)
     def _call_remote(self, message: messages.CallRemote) -> None:
         parent, target, function, args, reply = message
-        root, part, depth, _ = self._scope_of(parent)
+        _require_running(parent)
+        (router, root, depth), part, _ = parent.scope
+        if router is not self:  # Devices know only the router that made them.
+            router.tell(message)
+            return
         if depth >= MAX_REMOTE_DEPTH:
             raise ResourceExhaustedError(
                 f"Remote calls are nested more than {MAX_REMOTE_DEPTH} deep; does "
@@ -308,37 +366,27 @@ class Router(Actor):
 
         def start() -> None:
             entry.created.result()
-            self._scope_of(parent)
+            _require_running(parent)
             child = parent.child()
             reply.follow(child)
-            try:
-                self._forward(entry, args, child, root, depth + 1)
-            except Exception as error:
-                child.fail(error)
-                child.stop()
+            self._start(entry, args, child, _Scope(self, root, depth + 1))
 
         self._after(entry.created, start, reply)
 
     @handles(messages.SendTensor)
     def _send_tensor(self, message: messages.SendTensor) -> None:
-        if not message.parent.done() or message.parent.exception() is None:
+        if not message.parent.done():
             step, key = self._meeting_point(message.parent, message.key)
             step.rendezvous.send(key, message.tensor)
 
     @handles(messages.RecvTensor)
     def _receive_tensor(self, message: messages.RecvTensor) -> None:
-        self._scope_of(message.parent)
+        _require_running(message.parent)
         step, key = self._meeting_point(message.parent, message.key)
         step.rendezvous.receive(key, message.reply)
 
-    def _scope_of(self, parent: Invocation) -> _Scope:
-        if parent.done():
-            raise CancelledError("The calling function has ended")
-        scope: _Scope = parent.scope
-        return scope
-
     def _meeting_point(self, parent: Invocation, edge: str) -> tuple[_Step, rendezvous.Key]:
-        if (step := parent.scope.step) is None:
+        if (step := parent.scope[2]) is None:
             raise FailedPreconditionError(
                 "Only a multi-device function can use _Send and _Recv: a plain call does not "
                 "provide a rendezvous"
@@ -350,16 +398,18 @@ class Router(Actor):
         return step, rendezvous.Key(source, incarnation, destination, name)
 
 
+def _require_running(parent: Invocation) -> None:
+    if parent.done():
+        raise CancelledError("The calling function has ended")
+
+
 def _is_multi_device(
     library: FunctionLibrary,
     function: FunctionRef,
     input_devices: Sequence[str] | None,
     output_devices: Sequence[str] | None,
 ) -> bool:
-    if input_devices is not None or output_devices:
-        return True
-    definition = library.find(function.name)
-    return definition is not None and definition.is_multi_device
+    return input_devices is not None or bool(output_devices) or library.spans_devices(function)
 
 
 def _partition(library: FunctionLibrary, key: Key, devices: list[str]) -> Any:

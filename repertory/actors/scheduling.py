@@ -10,7 +10,7 @@ from time import perf_counter
 import numpy as np
 
 from repertory.actors.job import Job, Status
-from repertory.mailbox.breathing import BREATH_INTERVAL, start_breathing
+from repertory.mailbox.breathing import BREATH_INTERVAL, check_at_each_breath, start_breathing
 from repertory.mailbox.lane import Lane
 from repertory.mailbox.loop import Loop
 
@@ -71,7 +71,9 @@ class ComputeThread:
         """Return whether the job wants another slice."""
         if not job.claim():  # It was cancelled while it lay in the queue.
             return False
+        check_at_each_breath(job.context.check_cancelled)
         status = self._context.run(job.advance, SLICE_SECONDS)
+        check_at_each_breath(None)
         if perf_counter() > job.context.deadline + SLICE_SECONDS:
             start_breathing()  # A kernel this long has released the GIL by itself.
         if status is not Status.PAUSED:

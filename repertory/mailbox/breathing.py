@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 
 BREATH_INTERVAL = 0.0005
 
 
 class _Lungs(threading.local):
     due = float("inf")
+    check: Callable[[], None] | None = None
 
 
 _lungs = _Lungs()
@@ -23,8 +25,15 @@ def start_breathing() -> None:
     _lungs.due = time.perf_counter() + BREATH_INTERVAL
 
 
+def check_at_each_breath(check: Callable[[], None] | None) -> None:
+    """Have `breathe` call this too, on this thread, so that a cancel can end a long kernel."""
+    _lungs.check = check
+
+
 def breathe() -> None:
     """Call this often in long pure-Python work. It does nothing on the user's threads."""
     if time.perf_counter() > _lungs.due:
+        if _lungs.check is not None:
+            _lungs.check()
         time.sleep(1e-6)  # A zero sleep would take the GIL back before its waiter wakes.
         start_breathing()

@@ -10,7 +10,7 @@ import anyio
 
 from repertory.errors import CancelledError, FailedPreconditionError
 from repertory.mailbox.cancellation import CancellationManager
-from repertory.mailbox.loop import Loop, Wake, logger, run_logged, wake_all
+from repertory.mailbox.loop import Loop, Task, Wake, logger, run_logged, wake_all
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class Call(Generic[T]):
         "_hooks",
         "_loop",
         "_notifier",
+        "_notifier_task",
         "_notifying",
         "_observed",
         "_settled",
@@ -50,6 +51,7 @@ class Call(Generic[T]):
         self._callbacks: list[Callable[[Call[T]], object]] = []
         self._notifying = False
         self._notifier: int | None = None  # The task that is running async callbacks.
+        self._notifier_task: Task | None = None
         self._cancellation: CancellationManager | None = None
 
     def done(self) -> bool:
@@ -85,9 +87,9 @@ class Call(Generic[T]):
             self._start_notifying()
 
     def __await__(self) -> Generator[Any, None, T]:
-        return self._wait().__await__()
+        return self._outcome().__await__()
 
-    async def _wait(self) -> T:
+    async def _outcome(self) -> T:
         if self._settled and not self._notifying:
             await self._loop.checkpoint()
         elif self._notifier is None or self._notifier != anyio.get_current_task().id:
@@ -106,6 +108,20 @@ class Call(Generic[T]):
                 self.cancel()
                 raise
         return self.result()
+
+    async def wait(self) -> None:
+        """Return once it is settled, at once if it is already."""
+        if not self._settled:
+            await self._loop.park(self._wakes)
+
+    async def wait_for_callbacks(self) -> None:
+        if self._notifying:
+            await self._loop.park(self._wakes)
+
+    def cancel_callback(self) -> None:
+        """Cancel the async callback that is running, if one is."""
+        if self._notifier_task is not None:
+            self._notifier_task.cancel()
 
     @property
     def cancellation(self) -> CancellationManager:
@@ -182,7 +198,7 @@ class Call(Generic[T]):
         while self._callbacks:
             outcome = run_logged(self._callbacks.pop(0), self)
             if inspect.isawaitable(outcome):
-                self._loop.spawn(self._notify_after, outcome)
+                self._notifier_task = self._loop.spawn(self._notify_after, outcome)
                 return
         self._notifying = False
         wake_all(self._wakes)

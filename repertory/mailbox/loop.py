@@ -116,6 +116,20 @@ class Task:
             wake_all(self._wakes)
 
 
+async def run_to_the_end(function: Callable[[], Awaitable[object]]) -> None:
+    """Run clean-up that nothing can interrupt. A cancel that came meanwhile is raised after it."""
+    task = current_loop().spawn(function)
+    cancelled: BaseException | None = None
+    with anyio.CancelScope(shield=True):
+        while not task.finished:
+            try:
+                await task.wait()
+            except asyncio.CancelledError as error:  # `task.cancel()` pierces the shield.
+                cancelled = error
+    if cancelled is not None:
+        raise cancelled
+
+
 def wake_all(wakes: list[Wake]) -> None:
     waiting = wakes[:]
     wakes.clear()

@@ -1,0 +1,24 @@
+import logging
+
+import pytest
+
+
+class _Errors(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.records = []
+
+    def emit(self, record):
+        self.records.append(record)
+
+
+@pytest.fixture(autouse=True)
+def no_errors_logged(request):
+    """The runtime logs what it survives, such as a failed compile. A test must expect that."""
+    errors = _Errors()
+    logger = logging.getLogger("repertory")
+    logger.addHandler(errors)
+    yield
+    logger.removeHandler(errors)
+    if "caplog" not in request.fixturenames:
+        assert not [errors.format(record) for record in errors.records]
