@@ -20,6 +20,8 @@ from repertory.graph.tensors import (
     DType,
 )
 from repertory.graph.value import Value, ops
+from repertory.kernels.broadcasting import unbroadcast
+from repertory.kernels.elementwise import cast
 from repertory.kernels.shape_patterns import accepts, expect_shapes, match_shapes
 
 _SELU_SCALE = 1.0507009873554805
@@ -29,13 +31,9 @@ _FROM_FEATURES = "gradients: T, features: T -> backprops: T"
 _FROM_OUTPUTS = "gradients: T, outputs: T -> backprops: T"
 
 
-def widened(x: Value) -> Value:
+def _widened(x: Value) -> Value:
     """Sums of halves lose too much, so they are taken in float32."""
-    return narrowed(x, FLOAT32) if x.dtype == np.float16 else x
-
-
-def narrowed(x: Value, dtype: Any) -> Value:
-    return x if x.dtype == dtype else ops.Cast(x, DstT=dtype)
+    return cast(x, FLOAT32) if x.dtype == np.float16 else x
 
 
 class _Bias(Op):
@@ -132,7 +130,7 @@ class Relu(_Activation):
 @register("ReluGrad", _FROM_FEATURES, T=REAL)
 class ReluGrad(_ActivationGrad):
     def backprop(self, dy: Value, at: Value) -> Any:
-        return dy * narrowed(ops.Greater(at, 0), dy.dtype)
+        return dy * cast(ops.Greater(at, 0), dy.dtype)
 
 
 @register("Relu6", _ACTIVATION, T=REAL)
@@ -144,7 +142,7 @@ class Relu6(_Activation):
 @register("Relu6Grad", _FROM_FEATURES, T=REAL)
 class Relu6Grad(_ActivationGrad):
     def backprop(self, dy: Value, at: Value) -> Any:
-        return dy * narrowed(ops.LogicalAnd(ops.Greater(at, 0), ops.Less(at, 6)), dy.dtype)
+        return dy * cast(ops.LogicalAnd(ops.Greater(at, 0), ops.Less(at, 6)), dy.dtype)
 
 
 class _Leaky(Op):
@@ -235,7 +233,7 @@ def _row_sums(x: Value) -> Any:
 
 def _shifted(logits: Value) -> Any:
     """The largest of each row becomes zero, so that no exponential overflows."""
-    logits = widened(logits)
+    logits = _widened(logits)
     return logits - ops.Max(logits, -1, keep_dims=True)
 
 
@@ -247,7 +245,7 @@ def _softmax_backprop(dy: Value, y: Value) -> Any:
 class Softmax(Op):
     def expand(self, logits: Value) -> Value:
         powers = ops.Exp(_shifted(logits))
-        return narrowed(powers / _row_sums(powers), logits.dtype)
+        return cast(powers / _row_sums(powers), logits.dtype)
 
     def gradient(self, dy: Value, y: Value, logits: Value) -> tuple[Value]:
         return (_softmax_backprop(dy, y),)
@@ -257,7 +255,7 @@ class Softmax(Op):
 class LogSoftmax(Op):
     def expand(self, logits: Value) -> Value:
         shifted = _shifted(logits)
-        return narrowed(shifted - ops.Log(_row_sums(ops.Exp(shifted))), logits.dtype)
+        return cast(shifted - ops.Log(_row_sums(ops.Exp(shifted))), logits.dtype)
 
     def gradient(self, dy: Value, y: Value, logits: Value) -> tuple[Value]:
         return (dy - _row_sums(dy) * ops.Exp(y),)
@@ -278,8 +276,6 @@ class SoftmaxCrossEntropy(Op):
         return [-ops.Sum(labels * logs, -1), ops.Exp(logs) - labels]
 
     def gradient(self, dys: list[Value], ys: list[Value], logits: Value, labels: Value) -> Any:
-        from repertory.kernels.broadcasting import unbroadcast
-
         full = ops.BroadcastTo(logits, ops.Shape(ys[1]))
         by_labels = -ops.ExpandDims(dys[0], -1) * ops.LogSoftmax(full) - dys[1]
         return unbroadcast(_logits_gradient(dys, ys, full), logits), unbroadcast(by_labels, labels)
@@ -322,7 +318,7 @@ class SparseSoftmaxCrossEntropy(Op):
         mask = ops._LabelMask(logits, labels)
         logs = ops.LogSoftmax(logits)
         loss = -ops.Sum(ops.SelectV2(mask, logs, 0), -1)  # A product would make -inf a NaN.
-        return [loss, ops.Exp(logs) - narrowed(mask, logs.dtype)]
+        return [loss, ops.Exp(logs) - cast(mask, logs.dtype)]
 
     def gradient(self, dys: list[Value], ys: list[Value], logits: Value, labels: Value) -> Any:
         return (_logits_gradient(dys, ys, logits),)

@@ -19,6 +19,7 @@ from repertory.graph.tensors import (
     DType,
 )
 from repertory.graph.value import Value, ops
+from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.shape_patterns import match_shapes
 
 
@@ -95,9 +96,8 @@ class RaggedToDense(IrregularOp):
                 rows = tensor.item()
                 continue
             if kind == "VALUE_ROWIDS" and rows is not None:
-                if tensor.ndim != 1 or (np.diff(tensor, prepend=0, append=rows - 1) < 0).any():
-                    if tensor.shape != (0,):
-                        raise InvalidArgumentError(f"Row ids must ascend within [0, {rows})")
+                if tensor.size and (np.diff(tensor, prepend=0, append=rows - 1) < 0).any():
+                    raise InvalidArgumentError(f"Row ids must ascend within [0, {rows})")
                 tensor = splits_of(np.bincount(tensor, minlength=rows))
             elif kind != "ROW_SPLITS":
                 raise InvalidArgumentError(f"Cannot partition rows by {self.row_partition_types}")
@@ -129,8 +129,6 @@ class RaggedToDense(IrregularOp):
         self, dy: Value, y: Value, shape: Value, values: Value, default: Value, partitions: Any
     ) -> Any:
         """Densify the values' own numbers, to learn where each one went."""
-        from repertory.kernels.broadcasting import unbroadcast
-
         count = ops.Size(values)
         numbers = ops.Reshape(ops.Range(0, count, 1), ops.Shape(values))
         kinds = self.row_partition_types

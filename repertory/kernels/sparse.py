@@ -11,6 +11,7 @@ from repertory.errors import InvalidArgumentError
 from repertory.graph.op import register
 from repertory.graph.tensors import INDEX, INT64, NUMERIC, Array, ArrayNamespace, DType
 from repertory.graph.value import Value, ops
+from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.elementwise import conj
 from repertory.kernels.ragged import IrregularOp
 from repertory.kernels.shape_patterns import match_shapes
@@ -69,8 +70,6 @@ class SparseToDense(IrregularOp):
     def gradient(
         self, dy: Value, y: Value, indices: Value, shape: Value, values: Value, default: Value
     ) -> Any:
-        from repertory.kernels.broadcasting import unbroadcast
-
         placed = ops.GatherNd(dy, ops.Reshape(indices, ops.Pack([-1, ops.Size(shape)])))
         by_default = unbroadcast(dy, default) - unbroadcast(placed, default)
         return None, None, unbroadcast(placed, values), by_default
