@@ -1,0 +1,192 @@
+"""A loaded model's entry point: a dict of tensors in, and a dict out."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from repertory import errors
+from repertory.errors import InvalidArgumentError
+from repertory.graph.attrs import FunctionRef
+from repertory.graph.library import FunctionLibrary
+from repertory.graph.tensors import STRING, Array, TensorSpec, as_tensor, spec_of
+from repertory.graph.variables import Cell
+from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
+
+QUICK_ELEMENTS = 256  # Up to this many Python objects are converted on the event loop.
+_MAX_REMEMBERED_SHAPES = 64
+
+
+class ModelSignature(FunctionObject):
+    """`inputs` and `outputs` give the dtype and shape of each tensor, by name.
+
+    A call takes a dict, keywords or, for a single input, the value alone. If `unsupported_ops` is
+    not empty, the signature cannot run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Mapping[str, TensorSpec],
+        outputs: Mapping[str, TensorSpec],
+        defaults: Mapping[str, Array],
+    ) -> None:
+        self.name = name
+        self.inputs = types.MappingProxyType(inputs)
+        self.outputs = types.MappingProxyType(outputs)
+        self.defaults = types.MappingProxyType(defaults)
+        self.parameters = frozenset(inputs)
+        self.unsupported_ops: tuple[str, ...] = ()
+        self.problem: errors.Error | None = None
+        """Why it cannot run, if it cannot."""
+        self._concrete: ConcreteFunction | None = None
+        # Each input's name, dtype, and the shapes that it has been seen to admit.
+        self._checks: list[tuple[str, Any, set[tuple[int, ...]]]] = [
+            (key, spec.dtype, set()) for key, spec in inputs.items()
+        ]
+        required = [key for key in inputs if key not in defaults] or list(inputs)
+        self._lone = required[0] if len(required) == 1 else None
+
+    def complete(self, library: FunctionLibrary, ref: FunctionRef, cells: Iterable[Cell]) -> None:
+        names = tuple(self.outputs)
+
+        def pack(results: Sequence[Array]) -> dict[str, Array]:
+            return dict(zip(names, results, strict=False))
+
+        def pack_one(results: Sequence[Array]) -> dict[str, Array]:
+            return {names[0]: results[0]}
+
+        packer = pack_one if len(names) == 1 else pack
+        self._concrete = ConcreteFunction(library, ref, packer, dict.fromkeys(cells, ""))
+
+    def fail(self, error: errors.Error) -> None:
+        self.problem = type(error)(f"Signature {self.name!r} cannot run. {error}")
+
+    def lack(self, ops: Iterable[str]) -> None:
+        self.unsupported_ops = tuple(sorted(ops))
+        message = f"It needs ops that are not supported: {', '.join(self.unsupported_ops)}"
+        self.fail(errors.UnimplementedError(f"{message}. Export the model without them"))
+
+    def only_concrete(self) -> ConcreteFunction:
+        if self._concrete is None:
+            assert self.problem is not None
+            raise type(self.problem)(self.problem.message)
+        return self._concrete
+
+    def lone_input(self) -> str:
+        """The input that a value with no name is for."""
+        if self._lone is None:
+            raise self._refusal("Give each input by name, unless there is exactly one")
+        return self._lone
+
+    def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound | None:
+        given = args[0] if len(args) == 1 and not kwargs else None if args else kwargs
+        if type(given) is np.ndarray:
+            given = {self._lone: given}
+        if type(given) is dict and len(given) == len(self._checks) and self._concrete is not None:
+            tensors = []
+            for key, dtype, shapes in self._checks:
+                value = given.get(key)
+                if type(value) is not np.ndarray or value.dtype is not dtype:
+                    break
+                if value.shape not in shapes:
+                    break
+                tensors.append(value)
+            else:
+                return self._concrete, tensors
+        named = self._by_name(args, kwargs)
+        return self._bind(named) if all(map(_is_quick, named.values())) else None
+
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        return self._bind(self._by_name(args, kwargs))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Run on this thread or, inside `rp.function` and `rp.grad`, join the trace."""
+        from repertory.tracer.calling import call_concrete
+
+        results: dict[str, Any] = call_concrete(*self.resolve(args, kwargs))
+        return results
+
+    def __str__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{key}: {spec}" for key, spec in tensors.items())
+            for tensors in (self.inputs, self.outputs)
+        )
+        return f"{self.name}({inputs}) -> ({outputs})"
+
+    def __repr__(self) -> str:
+        return f"<ModelSignature {self}>"
+
+    def _refusal(self, reason: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{reason}. The signature is {self}")
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
+        self.only_concrete()
+        named: dict[Any, Any] = {}
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            named.update(args[0])
+        elif len(args) == 1:
+            named[self.lone_input()] = args[0]
+        elif args:
+            raise self._refusal("Pass the inputs by name, in one dict or as keywords")
+        if twice := named.keys() & kwargs.keys():
+            raise self._refusal(f"Input {min(twice)!r} is given twice")
+        named |= kwargs
+        if unknown := [key for key in named if key not in self.inputs]:
+            raise self._refusal(f"Unknown input {', '.join(map(repr, unknown))}")
+        named = {**self.defaults, **named}
+        if missing := [key for key in self.inputs if key not in named]:
+            raise self._refusal(f"Missing input {', '.join(map(repr, missing))}")
+        return named
+
+    def _bind(self, named: Mapping[str, Any]) -> Bound:
+        tensors = []
+        for key, dtype, shapes in self._checks:
+            spec = self.inputs[key]
+            try:
+                tensor = _as_input(named[key], spec)
+            except (InvalidArgumentError, OverflowError, UnicodeError) as error:
+                raise self._refusal(f"Input {key!r} should be {spec}: {error}") from None
+            found = f"Input {key!r} should be {spec}, but is {spec_of(tensor)}"
+            if tensor.dtype != dtype:
+                is_numeric = STRING not in (dtype, tensor.dtype)
+                raise self._refusal(found + f". Convert it with .astype(np.{dtype})" * is_numeric)
+            if not spec.admits(tensor.shape):
+                lacks_batch = spec.admits((1, *tensor.shape))
+                raise self._refusal(found + ". Add a batch axis, as in x[None]" * lacks_batch)
+            if dtype != STRING:  # An array of objects has to be looked into every time.
+                if len(shapes) >= _MAX_REMEMBERED_SHAPES:
+                    shapes.clear()
+                shapes.add(tensor.shape)
+            tensors.append(tensor)
+        return self.only_concrete(), tensors
+
+
+def _as_input(value: Any, spec: TensorSpec) -> Any:
+    """Scalars and lists take the declared dtype. An array keeps its own."""
+    if type(value).__module__.startswith("repertory.tracer"):
+        return _as_traced_input(value, spec)
+    return as_tensor(value.item() if isinstance(value, np.generic) else value, spec.dtype)
+
+
+def _as_traced_input(value: Any, spec: TensorSpec) -> Any:
+    return value
+
+
+def _is_quick(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return (
+            value.dtype.kind in "biufc" and value.dtype.isnative
+        ) or value.size <= QUICK_ELEMENTS
+    pending, count = [value], 1
+    for item in pending:
+        if isinstance(item, list | tuple):
+            if (count := count + len(item)) > QUICK_ELEMENTS:
+                return False
+            pending += item
+        elif not isinstance(item, int | float | complex | str | bytes | np.generic):
+            return False
+    return True
