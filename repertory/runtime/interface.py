@@ -81,7 +81,7 @@ class RuntimeInterface(abc.ABC):
                     )
                     running[call] = len(results)
                     results.append(None)
-                    call.when_settled(note_end)
+                    call.add_done_callback(note_end)
                     await collect_until(limit - 1)
                 await collect_until(0)
             finally:

@@ -134,21 +134,21 @@ async def test_a_chain_of_large_intermediates_reuses_one_buffer():
 
 @on_both_loops
 async def test_callers_wait_their_turn_in_order():
-    order = []
+    served = {}
     async with opened(max_calls=1) as runtime, anyio.create_task_group() as group:
-        handle = await runtime.instantiate("XTimesTwo", probes.FLOAT)
+        handle = await runtime.instantiate("Count")
         gate = Gate()
         await runtime.start("Gated", gate.key)
 
         async def call(number):
-            order.append(int(await runtime.run(handle, np.array(number, np.float32))) // 2)
+            served[number] = int(await runtime.run(handle))
 
         for number in range(5):
             group.start_soon(call, number)
             await until(lambda n=number: runtime.statistics().devices[CPU[0]].queue_depth > n)
         await runtime.release(handle)
         gate.opened.set()
-    assert order == list(range(5))
+    assert served == {number: number for number in range(5)}
 
 
 @on_both_loops
