@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.tensors import (
+    ANY_DTYPE,
     DTYPES_BY_NAME,
     STRING,
     Variant,
@@ -85,6 +84,8 @@ class AttrDef(NamedTuple):
 
     def check(self, value: Any) -> Any:
         """Return `value` in this kind's own form, or raise."""
+        if _KINDS.get(type(value)) == self.kind and self.allowed is self.minimum is None:
+            return value
         is_list = self.kind.startswith("list(")
         if is_list and type(value) is not tuple:
             raise self._mismatch(value)
@@ -131,7 +132,7 @@ class AttrDef(NamedTuple):
         )
 
 
-_KINDS: dict[type, str] = {
+_KINDS: dict[Any, str] = {
     bool: "bool",
     int: "int",
     float: "float",
@@ -142,7 +143,7 @@ _KINDS: dict[type, str] = {
     np.ndarray: "tensor",
     FunctionRef: "func",
     Placeholder: "placeholder",
-}
+} | dict.fromkeys(map(type, ANY_DTYPE), "type")
 
 
 def kind_of(value: Any) -> str:
@@ -157,11 +158,13 @@ def normalize_attr(value: Any) -> Any:
     """Give a value its one immutable form: lists become tuples, and `np.float32` a dtype."""
     if type(value) in (tuple, list):
         return tuple([normalize_attr(item) for item in value])
+    if isinstance(value, np.dtype):
+        return as_dtype(value)
     if isinstance(value, np.ndarray):
         return frozen(as_tensor(value))
     if type(value) in _KINDS or isinstance(value, Variant | FunctionValue):
         return value
-    if isinstance(value, np.dtype | type):
+    if isinstance(value, type):
         return as_dtype(value)
     if isinstance(value, np.generic):
         return value.item()
@@ -200,18 +203,34 @@ def attrs_key(attrs: Attrs) -> Hashable:
     return frozenset([(name, attr_key(value)) for name, value in attrs.items()])
 
 
-_digests: dict[int, bytes] = {}  # An entry goes with its array, so an id is never stale.
+_MAX_HASHED_BYTES = 16 * 1024
+
+
+class _LargeContent:
+    """Hashes only a sample, so that a model's weights are read through only if two look alike."""
+
+    __slots__ = ("_bytes", "_hash")
+
+    def __init__(self, array: Any) -> None:
+        flat = array.reshape(-1)
+        self._bytes = np.ascontiguousarray(flat).view(np.uint8)
+        self._hash = hash(flat[:: flat.size // 256 | 1].tobytes())
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _LargeContent):
+            return False
+        mine, theirs = self._bytes, other._bytes
+        is_same = mine.ctypes.data == theirs.ctypes.data and mine.size == theirs.size
+        return is_same or bool(np.array_equal(mine, theirs))
 
 
 def _content_key(array: Any) -> Hashable:
     if array.dtype == STRING:
         return tuple(array.ravel().tolist())
-    if array.nbytes <= 256:
-        return bytes(array.tobytes())
-    if (digest := _digests.get(id(array))) is None:
-        digest = _digests[id(array)] = hashlib.sha256(np.ascontiguousarray(array).data).digest()
-        weakref.finalize(array, _digests.pop, id(array), None)
-    return digest
+    return bytes(array.tobytes()) if array.nbytes <= _MAX_HASHED_BYTES else _LargeContent(array)
 
 
 def format_attr(value: Any) -> str:

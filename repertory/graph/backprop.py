@@ -211,8 +211,8 @@ def _apply_rule(
         groups = op.gradient(op.unflatten(dys), op.unflatten(outputs), *op.group(inputs))
     except Error as error:
         given = [dy for dy in seeds if dy is not None]
-        failure = {"code": int(error.code), "message": str(error), "Tout": op.input_dtypes}
-        return list(builder.add("_NoGradient", given, **failure))
+        code, dtypes = int(error.code), op.input_dtypes
+        return list(builder.add("_NoGradient", given, code=code, message=str(error), Tout=dtypes))
     flat: list[Value | None] = []
     for position, count in enumerate(op.input_counts):
         group = groups[position] if position < len(groups) else None

@@ -2,36 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from repertory import errors
 from repertory.errors import InvalidArgumentError, NotFoundError
-from repertory.graph.attrs import FunctionRef, Required, normalize_attrs
+from repertory.graph.attrs import Attrs, FunctionRef, Required, normalize_attrs
+from repertory.graph.control_flow import check_nesting
 from repertory.graph.graph import Edge, Function, Graph, Node
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.op import OPS, Op, OpDef
 from repertory.graph.tensors import (
-    BOOL,
-    NUMERIC,
+    PLAIN,
     STRING,
     Array,
     DType,
     Tensor,
     TensorSpec,
+    Variant,
     as_tensor,
     describe_dtype,
+    frozen,
 )
 from repertory.graph.value import Value
 from repertory.mailbox.breathing import breathe
 
 MAX_FOLDED_BYTES = 10 * 2**20
-_PLAIN_DTYPES = NUMERIC | {BOOL, STRING}
+_FOLDING_BUDGET = 256 * 2**20  # For a whole graph, whose builder keeps every step of a chain.
+_ALWAYS_FOLDED_BYTES = 64 * 2**10
+
+
+class _Scope:
+    __slots__ = ("_fields", "_saved", "_settings")
+
+    def __init__(self, fields: dict[str, Any], settings: dict[str, Any]) -> None:
+        self._fields = fields
+        self._settings = settings
+
+    def __enter__(self) -> None:
+        self._saved = {key: self._fields[key] for key in self._settings}
+        self._fields.update(self._settings)
+
+    def __exit__(self, *exception: object) -> None:
+        self._fields.update(self._saved)
 
 
 class Builder:
@@ -65,22 +82,29 @@ class Builder:
         self._graphs: dict[FunctionRef, Graph] = {}
         self._name_counts: dict[str, int] = {}
         self._argument_count = 0
+        self._folded_bytes = 0
         self._last_effect: tuple[str, ...] = ()
 
     def argument(self, name: str, spec: TensorSpec) -> Value:
         """Add the next argument. It may come after other nodes."""
         op = OPS["_Arg"].bind({"T": spec.dtype, "index": self._argument_count})
         self._argument_count += 1
-        return Value(self, self._append(Node(self._unique(name), op, (), (spec,))), 0)
+        name = self._unique(name)
+        node = self.nodes[name] = Node(name, op, (), (spec,))
+        return Value(self, node, 0)
 
     def arguments_like(self, graph: Graph) -> list[Value]:
         return [self.argument(node.name, node.specs[0]) for node in graph.arguments]
 
     def constant(self, value: Any, dtype: DType | None = None, *, name: str = "") -> Value:
         """Python numbers and lists take `dtype`. A writable array is copied."""
-        attrs = normalize_attrs({"value": as_tensor(value, dtype)})
-        op = OPS["Const"].bind(attrs | {"dtype": attrs["value"].dtype})
-        return self.apply(op, (), name=name)[0]
+        array = as_tensor(value, dtype)
+        if isinstance(array, Variant):
+            raise InvalidArgumentError(f"a {type(array).__name__} cannot be a constant")
+        array = frozen(array)
+        definition = OPS["Const"]
+        op = definition.kind(definition, {"dtype": array.dtype, "value": array})
+        return self._place(op, (), name or "Const", (TensorSpec(array.dtype, array.shape),))[0]
 
     def add(self, op_name: str, /, *inputs: Any, name: str = "", **attrs: Any) -> Any:
         """Add a primitive, and return its outputs in the form that `Op` describes.
@@ -92,24 +116,38 @@ class Builder:
         signature = definition.signature
         if len(inputs) != len(signature.inputs):
             raise InvalidArgumentError(f"{op_name}{signature} was given {len(inputs)} inputs")
+        if not definition.has_list_input and set(map(type, inputs)) <= {Value}:
+            known = normalize_attrs(attrs) if attrs else attrs
+            for arg, value in zip(signature.inputs, inputs, strict=True):
+                if arg.type_attr:
+                    known.setdefault(arg.type_attr, value.spec.dtype)
+        else:
+            inputs, known = self._with_constants(definition, inputs, normalize_attrs(attrs))
+        op = definition.bind(known)
+        return op.unflatten(self.apply(op, inputs, name=name))
+
+    def _with_constants(
+        self, definition: OpDef, inputs: Sequence[Any], attrs: Attrs
+    ) -> tuple[tuple[Value, ...], dict[str, Any]]:
+        """The inputs as flat values, and the attrs with those that follow from them."""
+        signature = definition.signature
         groups = [
             list(given) if arg.is_list else [given]
             for arg, given in zip(signature.inputs, inputs, strict=True)
         ]
         known = signature.infer_attrs(
-            [[getattr(item, "dtype", None) for item in group] for group in groups],
-            normalize_attrs(attrs),
+            [[getattr(item, "dtype", None) for item in group] for group in groups], attrs
         )
         for arg, group in zip(signature.inputs, groups, strict=True):
             for position, item in enumerate(group):
                 if type(item) is not Value:
                     dtype = _wanted_dtype(definition, arg.type_attr, known, item)
-                    group[position] = self.constant(item, arg.dtype or dtype)
+                    group[position] = self.constant(item, dtype if arg.dtype is None else arg.dtype)
                     if arg.type_attr:
                         known.setdefault(arg.type_attr, group[position].dtype)
-        known = signature.infer_attrs([[value.dtype for value in g] for g in groups], known)
-        op = definition.bind(known)
-        return op.unflatten(self.apply(op, [value for g in groups for value in g], name=name))
+            if arg.type_list_attr:
+                known.setdefault(arg.type_list_attr, tuple([value.dtype for value in group]))
+        return tuple([value for group in groups for value in group]), known
 
     def call(self, function: Function, inputs: Sequence[Value], *, name: str = "") -> list[Value]:
         """Add a call to a function of the library, or to a graph."""
@@ -144,28 +182,39 @@ class Builder:
         self._check_dtypes(op, inputs)
         name = name or op.definition.name
         if self.lower and hasattr(op, "expand"):
-            with self.scope(prefix=f"{self.prefix}{name}/"):
-                return list(op.flatten(op.expand(*op.group(inputs))))
-        if self.fold and (replacement := self._replacement(op, inputs, name)) is not None:
-            return replacement
-        stateful = op.stateful or any(map(self._is_stateful, op.functions))
-        waits = self.waits
-        if stateful and self.ordered:
-            waits = tuple(dict.fromkeys(waits + self._last_effect))
-        node = Node(
-            self._unique(self.prefix + name),
-            op,
-            tuple([value.edge for value in inputs]),
-            self._infer(op, inputs) if specs is None else specs,
-            waits,
-            stateful,
-            self.device,
-            self.source,
-        )
-        self._append(node)
+            return self._expansion(op, inputs, name)
+        if self.fold and inputs:
+            if op.can_fold and (constants := self._folded(op, inputs, name)) is not None:
+                return constants
+            if hasattr(op, "simplify") and not self.waits:
+                outer = self.prefix
+                self.prefix = f"{outer}{name}/"
+                try:
+                    simpler = op.simplify(*op.group(inputs))
+                finally:
+                    self.prefix = outer
+                if simpler is not None:
+                    return list(op.flatten(simpler))
+        return self._place(op, inputs, name, self._infer(op, inputs) if specs is None else specs)
+
+    def _place(
+        self, op: Op, inputs: Sequence[Value], name: str, specs: tuple[TensorSpec, ...]
+    ) -> list[Value]:
+        stateful, waits = op.stateful, self.waits
+        if op.functions:
+            check_nesting(op)
+            stateful = stateful or any(map(self._is_stateful, op.functions))
+        name = self._unique(self.prefix + name)
         if stateful:
-            self._last_effect = (node.name,)
-        return [Value(self, node, slot) for slot in range(len(node.specs))]
+            if self.ordered:
+                waits = tuple(dict.fromkeys(waits + self._last_effect))
+            self._last_effect = (name,)
+        edges = tuple([value.edge for value in inputs])
+        node = Node(name, op, edges, specs, waits, stateful, self.device, self.source)
+        self.nodes[name] = node
+        if len(specs) == 1:
+            return [Value(self, node, 0)]
+        return [Value(self, node, slot) for slot in range(len(specs))]
 
     def nodes_since(self, size: int) -> list[Node]:
         """Those added since there were `size` nodes, the last first."""
@@ -174,15 +223,9 @@ class Builder:
     def value(self, edge: Edge) -> Value:
         return Value(self, self.nodes[edge.node], edge.slot)
 
-    @contextlib.contextmanager
-    def scope(self, **settings: Any) -> Iterator[None]:
+    def scope(self, **settings: Any) -> _Scope:
         """Set any of `device`, `source`, `prefix`, `waits` or the modes for a while."""
-        saved = {key: getattr(self, key) for key in settings}
-        self.__dict__.update(settings)
-        try:
-            yield
-        finally:
-            self.__dict__.update(saved)
+        return _Scope(self.__dict__, settings)
 
     def finish(
         self, name: str, outputs: Iterable[Value], control_outputs: Iterable[str] = ()
@@ -190,10 +233,6 @@ class Builder:
         edges = tuple(value.edge for value in outputs)
         must_run = tuple(dict.fromkeys([*control_outputs, *self.must_run]))
         return Graph(name, tuple(self.nodes.values()), edges, must_run)
-
-    def _append(self, node: Node) -> Node:
-        self.nodes[node.name] = node
-        return node
 
     def _unique(self, wanted: str) -> str:
         name = wanted
@@ -211,39 +250,51 @@ class Builder:
         for position, (value, dtype) in enumerate(zip(inputs, op.input_dtypes, strict=True)):
             if value.builder is not self:
                 raise errors.InternalError(f"{value!r} belongs to another graph")
-            if value.spec.dtype != dtype:
+            if value.spec.dtype is not dtype and value.spec.dtype != dtype:
                 raise InvalidArgumentError(
                     f"input {position} of {op.definition.name} expected type "
                     f"{describe_dtype(dtype)}, but {value.edge} is {describe_dtype(value.dtype)}"
                 )
 
-    def _replacement(self, op: Op, inputs: Sequence[Value], name: str) -> list[Value] | None:
-        """Constants or simpler values that can stand for this node."""
-        if inputs and _is_foldable(op) and all(v.node.kind == "Const" for v in inputs):
-            with self.scope(strict=False):
-                specs = self._infer(op, inputs) if hasattr(op, "infer") else ()
-            if all(map(_is_small, specs)) and (arrays := self._evaluate(op, inputs)) is not None:
-                inherited = [wait for value in inputs for wait in value.node.control_inputs]
-                with self.scope(waits=tuple(dict.fromkeys([*self.waits, *inherited]))):
-                    return [self.constant(array, name=name) for array in arrays]
-        if hasattr(op, "simplify") and not self.waits:
-            with self.scope(prefix=f"{self.prefix}{name}/"):
-                if (simpler := op.simplify(*op.group(inputs))) is not None:
-                    return list(op.flatten(simpler))
-        return None
+    def _expansion(self, op: Op, inputs: Sequence[Value], name: str) -> list[Value]:
+        """The parts of a composite say, in errors, what they are parts of."""
+        source = self.source
+        if not source.startswith("part of "):
+            source = f"part of {op.definition.name}{source and ', '}{source}"
+        with self.scope(prefix=f"{self.prefix}{name}/", source=source):
+            return list(op.flatten(op.expand(*op.group(inputs))))
+
+    def _folded(self, op: Op, inputs: Sequence[Value], name: str) -> list[Value] | None:
+        """Constants that can stand for this node."""
+        for value in inputs:
+            if value.node.op.definition.name != "Const":
+                return None
+        with self.scope(strict=False):
+            specs = self._infer(op, inputs) if hasattr(op, "infer") else ()
+        arrays = self._evaluate(op, inputs) if all(map(_is_small, specs)) else None
+        if arrays is None or not all(map(self._is_worth_keeping, arrays)):
+            return None
+        inherited = [wait for value in inputs for wait in value.node.control_inputs]
+        with self.scope(waits=tuple(dict.fromkeys([*self.waits, *inherited]))):
+            return [self.constant(array, name=name) for array in arrays]
+
+    def _is_worth_keeping(self, array: Array) -> bool:
+        """A large broadcast is cheaper to make again than to read."""
+        if array is None or array.nbytes <= _ALWAYS_FOLDED_BYTES:
+            return array is not None
+        if array.nbytes > MAX_FOLDED_BYTES or 0 in array.squeeze().strides:
+            return False
+        self._folded_bytes += array.nbytes
+        return self._folded_bytes <= _FOLDING_BUDGET
 
     def _evaluate(self, op: Op, inputs: Sequence[Value]) -> list[Array] | None:
         """An error here is ignored: it shows if the node ever runs."""
         try:
             if hasattr(op, "expand"):
-                arrays = [value.constant for value in self._expand_aside(op, inputs)]
-            else:
-                arrays = run_kernel(op, [value.constant for value in inputs])
+                return [value.constant for value in self._expand_aside(op, inputs)]
+            return run_kernel(op, [value.constant for value in inputs])
         except Exception:
             return None
-        if all(array is not None and array.nbytes <= MAX_FOLDED_BYTES for array in arrays):
-            return arrays
-        return None
 
     def _expand_aside(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
         aside = Builder(self.library, lower=True, strict=self.strict)
@@ -255,12 +306,7 @@ class Builder:
 
     def _infer(self, op: Op, inputs: Sequence[Value]) -> tuple[TensorSpec, ...]:
         shapes: Sequence[Any] = [None] * len(op.output_dtypes)
-        if op.infers_partially or (
-            all(value.spec.is_static for value in inputs)
-            and (
-                not op.static or all(inputs[i].constant is not None for i in op.static_positions())
-            )
-        ):
+        if op.infers_partially or _is_known(op, inputs):
             try:
                 shapes = self._shapes(op, inputs) or shapes
             except Exception as exception:
@@ -280,7 +326,7 @@ class Builder:
             return op.flatten(op.infer(*op.group(inputs)))
         if hasattr(op, "expand"):
             return [value.spec for value in self._expand_aside(op, inputs)]
-        if op.data_dependent or not _is_foldable(op) or not {*op.input_dtypes} <= _PLAIN_DTYPES:
+        if op.data_dependent or not op.can_fold or not PLAIN.issuperset(op.input_dtypes):
             return None
         zeros = [_zeros(v.spec) if v.constant is None else v.constant for v in inputs]
         return [array.shape for array in run_kernel(op, zeros)]
@@ -299,14 +345,13 @@ def run_kernel(op: Op, inputs: Sequence[Tensor]) -> list[Array]:
     return [np.asarray(r, dtype) for r, dtype in zip(results, op.output_dtypes, strict=True)]
 
 
-def _is_foldable(op: Op) -> bool:
-    return (
-        op.foldable
-        and not (op.stateful or op.contextual or op.resumable)
-        and (hasattr(op, "kernel") or hasattr(op, "expand"))
-        and bool(op.output_dtypes)
-        and _PLAIN_DTYPES.issuperset(op.output_dtypes)
-    )
+def _is_known(op: Op, inputs: Sequence[Value]) -> bool:
+    """Whether every input has a static shape, and every static input a constant value."""
+    for value in inputs:
+        shape = value.spec.shape
+        if shape is None or None in shape:
+            return False
+    return not op.static or all(inputs[i].constant is not None for i in op.static_positions())
 
 
 def _is_small(spec: TensorSpec) -> bool:

@@ -5,12 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from repertory.errors import InvalidArgumentError
 from repertory.graph.graph import Function, Graph, Node
 from repertory.graph.op import Op
 from repertory.graph.tensors import DType
 
+MAX_NESTING = 32
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHINGS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+
+
+def check_nesting(op: Op) -> None:
+    """Passes recurse into the graphs that a node holds, so their depth has a limit."""
+    for function in op.functions:
+        if isinstance(function, Graph) and function.depth >= MAX_NESTING:
+            raise InvalidArgumentError(
+                f"Branches and loops are nested more than {MAX_NESTING} deep at {function.name!r}; "
+                "join conditions with logical operators, or put them one after another"
+            )
 
 
 def has_dtypes(function: Function, inputs: Sequence[DType], outputs: Sequence[DType]) -> bool:

@@ -101,7 +101,7 @@ def record_branching(
     outputs, all_tapes = results[: len(node.specs)], results[len(node.specs) :]
 
     def pullback(seeds: Sequence[Value | None]) -> list[Value | None]:
-        backward = []
+        backward: list[Graph] = []
         tape_specs = [branch.tape_specs for branch in branches]
         for original, branch in zip(originals, branches, strict=True):
             layout = (original.input_specs, branch.seed_specs, *tape_specs)

@@ -42,7 +42,7 @@ class Node(NamedTuple):
 
     @property
     def outputs(self) -> list[Edge]:
-        return [Edge(self.name, slot) for slot in range(len(self.specs))]
+        return [tuple.__new__(Edge, (self.name, slot)) for slot in range(len(self.specs))]
 
     def describe(self, function: str) -> str:
         callee = self.attrs["f"].name if self.kind == "_Call" else self.kind
@@ -86,11 +86,11 @@ class Graph(FunctionValue):
 
     @functools.cached_property
     def arguments(self) -> tuple[Node, ...]:
-        return tuple(node for node in self.nodes if node.kind == "_Arg")
+        return tuple([node for node in self.nodes if node.op.definition.name == "_Arg"])
 
     @functools.cached_property
     def body(self) -> tuple[Node, ...]:
-        return tuple(node for node in self.nodes if node.kind != "_Arg")
+        return tuple([node for node in self.nodes if node.op.definition.name != "_Arg"])
 
     @functools.cached_property
     def stateful(self) -> bool:

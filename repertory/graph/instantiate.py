@@ -189,8 +189,7 @@ def add_graph(library: FunctionLibrary, graph: Graph, attrs: Attrs | None = None
             return function
         if function not in refs:
             nodes = _node_defs(function, store)
-            names = (f"{function.name}_{n}" if n else function.name for n in itertools.count())
-            name = next(name for name in names if name not in library and name not in OPS)
+            name = library.unused_name(function.name)
             outputs = _arg_defs(
                 [f"y{i}" for i in range(len(function.outputs))], function.output_specs
             )

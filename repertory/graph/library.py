@@ -58,6 +58,13 @@ class FunctionLibrary:
     def find_gradient(self, name: str) -> str | None:
         return self._gradients.get(name)
 
+    def unused_name(self, wanted: str) -> str:
+        """`wanted`, with a suffix if a function or an op has that name."""
+        name, suffix = wanted, len(self)
+        while name in self or name in OPS:
+            name, suffix = f"{wanted}_{suffix}", suffix + 1
+        return name
+
     def add(self, function: FunctionDef) -> None:
         """Adding an equal definition again does nothing."""
         self._check_function(function)

@@ -21,9 +21,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from repertory.errors import AlreadyExistsError
-from repertory.graph.attrs import AttrDef, Attrs, Required, attr_key
+from repertory.graph.attrs import AttrDef, Attrs, Required, attr_key, attrs_key
 from repertory.graph.signature import Signature, parse_signature
-from repertory.graph.tensors import DType
+from repertory.graph.tensors import PLAIN, DType
 
 _MAX_SHARED = 256
 _ATTR_KINDS = {
@@ -99,6 +99,22 @@ class Op:
         for name in definition.function_attrs:
             self.functions += attrs[name] if type(attrs[name]) is tuple else (attrs[name],)
 
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        """Equal for ops of one name with equal attrs."""
+        return (self.definition.name, attrs_key(self.attrs))
+
+    @functools.cached_property
+    def can_fold(self) -> bool:
+        """Whether it can be evaluated while a graph is being built."""
+        return (
+            self.foldable
+            and not (self.stateful or self.contextual or self.resumable)
+            and (hasattr(self, "kernel") or hasattr(self, "expand"))
+            and bool(self.output_dtypes)
+            and PLAIN.issuperset(self.output_dtypes)
+        )
+
     def prepare(self, context: Any) -> Callable[..., Any]:
         """Construct the kernel that runs on NumPy arrays. `context` is a `BuildContext`."""
         return functools.partial(self.kernel, np)
@@ -122,6 +138,10 @@ class Op:
 
     def static_positions(self) -> list[int]:
         """Where the static inputs are among the node's flat inputs."""
+        return self._static_positions
+
+    @functools.cached_property
+    def _static_positions(self) -> list[int]:
         pairs = zip(self.definition.signature.inputs, self.input_counts, strict=True)
         names = [arg.name for arg, count in pairs for _ in range(count)]
         return [position for position, name in enumerate(names) if name in self.static]

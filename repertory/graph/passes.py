@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
-from repertory.graph.attrs import attrs_key
 from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge, Graph, Node
 from repertory.graph.inlining import inline_calls
@@ -27,14 +26,14 @@ def _merge(graph: Graph, stand_in: Callable[[Node], Sequence[Edge] | None]) -> G
     kept = []
     for node in graph.nodes:
         breathe()
-        if names:
-            node = node._replace(
-                inputs=tuple([edges.get(edge, edge) for edge in node.inputs]),
-                control_inputs=tuple(dict.fromkeys([names.get(n, n) for n in node.control_inputs])),
-            )
+        name, op, inputs, specs, waits, *rest = node
+        if names and (waits or not edges.keys().isdisjoint(inputs)):
+            inputs = tuple([edges.get(edge, edge) for edge in inputs])
+            waits = waits and tuple(dict.fromkeys([names.get(wait, wait) for wait in waits]))
+            node = Node._make((name, op, inputs, specs, waits, *rest))
         if replacement := stand_in(node):
             edges.update(zip(node.outputs, replacement, strict=True))
-            names[node.name] = replacement[0].node
+            names[name] = replacement[0].node
         else:
             kept.append(node)
     return Graph(
@@ -63,13 +62,12 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     seen: dict[Hashable, Node] = {}
 
     def twin(node: Node) -> Sequence[Edge] | None:
-        if node.stateful or node.kind in ("_Arg", "Placeholder"):
+        op = node.op
+        if node.stateful or op.definition.name in ("_Arg", "Placeholder"):
             return None
-        inputs = tuple(sorted(node.inputs)) if node.op.commutative else node.inputs
-        waits = frozenset(node.control_inputs)
-        first = seen.setdefault(
-            (node.kind, attrs_key(node.attrs), inputs, waits, node.device), node
-        )
+        inputs = tuple(sorted(node.inputs)) if op.commutative else node.inputs
+        waits = node.control_inputs and frozenset(node.control_inputs)
+        first = seen.setdefault((op.identity, inputs, waits, node.device), node)
         return None if first is node else first.outputs
 
     return _merge(graph, twin)

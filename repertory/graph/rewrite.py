@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from repertory.device_names import parse
 from repertory.graph.builder import Builder
-from repertory.graph.graph import Edge, Graph, Node
+from repertory.graph.graph import Graph, Node
 from repertory.graph.tensors import Array, TensorSpec
 from repertory.graph.value import Value
 
@@ -21,8 +21,11 @@ class Spliced(NamedTuple):
 
 
 def copy_node(builder: Builder, node: Node, inputs: Sequence[Value]) -> list[Value]:
-    settled = all(spec.is_static and spec.dtype.names is None for spec in node.specs)
-    specs = node.specs if settled and not builder.strict else None
+    """A static shape cannot get any narrower, but what a variant or a resource holds can."""
+    specs = None if builder.strict else node.specs
+    for dtype, shape, _ in node.specs:
+        if shape is None or None in shape or dtype.names:
+            specs = None
     return builder.apply(node.op, inputs, name=node.name, specs=specs)
 
 
@@ -33,45 +36,54 @@ def splice(
     visit: Visitor | None = None,
     *,
     waits_of: Callable[[Node], tuple[str, ...]] | None = None,
+    keep_waits: bool = True,
 ) -> Spliced:
     """Add the body of `graph` to `builder`, with `inputs` for its arguments.
 
-    `waits_of` gives further control inputs for a node.
+    `waits_of` gives further control inputs for a node. Without `keep_waits`, its own are dropped.
     """
-    values: dict[Edge, Value] = {}
+    values: dict[str, Sequence[Value]] = {}
     stand_ins: dict[str, tuple[str, ...]] = {}  # What to wait for, in place of an old node.
-    awaited = {name for node in graph.nodes for name in node.control_inputs}
-    awaited.update(graph.control_outputs)
+    awaited = set(graph.control_outputs)
+    if keep_waits:
+        awaited.update([name for node in graph.nodes for name in node.control_inputs])
     for argument, value in zip(graph.arguments, inputs, strict=True):
-        values[Edge(argument.name)] = value
+        values[argument.name] = (value,)
         stand_ins[argument.name] = (value.node.name,)
     device, source, outer_waits = builder.device, builder.source, builder.waits
     with builder.scope(device=device, source=source, waits=outer_waits):
         for node in graph.body:
-            waits = [*outer_waits, *(new for old in node.control_inputs for new in stand_ins[old])]
-            waits += waits_of(node) if waits_of else ()
-            builder.waits = tuple(dict.fromkeys(waits))
-            builder.device, builder.source = node.device or device, node.source or source
-            operands = [values[edge] for edge in node.inputs]
+            builder.waits = outer_waits
+            if waits_of or (keep_waits and node.control_inputs):
+                waits = [new for old in node.control_inputs for new in stand_ins[old]]
+                waits += waits_of(node) if waits_of else ()
+                builder.waits = tuple(dict.fromkeys([*outer_waits, *waits]))
+            builder.device = _within(node.device, device) if node.device else device
+            builder.source = node.source or source
+            operands = [values[name][slot] for name, slot in node.inputs]
             size = len(builder.nodes)
             results = visit(builder, node, operands) if visit else None
             if results is None:
                 results = copy_node(builder, node, operands)
-            values.update(zip(node.outputs, results, strict=True))
+            values[node.name] = results
             if node.name in awaited:
-                stand_ins[node.name] = _stand_ins(builder, results, len(builder.nodes) - size)
+                stand_ins[node.name] = _stand_ins(builder, results, builder.nodes_since(size))
     return Spliced(
-        [values[edge] for edge in graph.outputs],
+        [values[name][slot] for name, slot in graph.outputs],
         [new for old in graph.control_outputs for new in stand_ins[old]],
     )
 
 
-def _stand_ins(builder: Builder, results: Sequence[Value], added: int) -> tuple[str, ...]:
-    new_nodes = list(itertools.islice(reversed(builder.nodes.values()), added))
-    if new_nodes and new_nodes[0].kind == "NoOp":  # The visitor ended on a barrier.
-        return (new_nodes[0].name,)
+def _within(device: str, outer: str) -> str:
+    """A callee's device names are relative to its caller's."""
+    return str(parse(device).fill(parse(outer))) if outer else device
+
+
+def _stand_ins(builder: Builder, results: Sequence[Value], added: list[Node]) -> tuple[str, ...]:
+    if added and added[0].kind == "NoOp":  # The visitor ended on a barrier.
+        return (added[0].name,)
     names = [value.node.name for value in results]
-    names += [node.name for node in new_nodes if node.stateful or not node.specs]
+    names += [node.name for node in added if node.stateful or not node.specs]
     return tuple(dict.fromkeys(names or builder.waits))
 
 

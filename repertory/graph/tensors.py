@@ -40,9 +40,10 @@ COMPLEX = _dtypes("complex64 complex128")
 INEXACT = FLOATING | COMPLEX
 REAL = INTEGER | FLOATING
 NUMERIC = REAL | COMPLEX
-ANY_DTYPE = NUMERIC | {BOOL, STRING, RESOURCE, VARIANT}
+PLAIN = NUMERIC | {BOOL, STRING}
+ANY_DTYPE = PLAIN | {RESOURCE, VARIANT}
 
-_NAMES = {dtype: dtype.name for dtype in ANY_DTYPE} | {
+_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in ANY_DTYPE} | {
     np.dtype("float16"): "half",
     FLOAT32: "float",
     FLOAT64: "double",
@@ -50,7 +51,8 @@ _NAMES = {dtype: dtype.name for dtype in ANY_DTYPE} | {
     RESOURCE: "resource",
     VARIANT: "variant",
 }
-DTYPES_BY_NAME = {dtype.name: dtype for dtype in NUMERIC} | {n: d for d, n in _NAMES.items()}
+DTYPES_BY_NAME: dict[str, DType] = {dtype.name: dtype for dtype in NUMERIC}
+DTYPES_BY_NAME |= {name: dtype for dtype, name in _NAMES.items()}
 
 
 def dtype_name(dtype: DType) -> str:

@@ -22,7 +22,7 @@ class Value:
     def __init__(self, builder: Builder, node: Node, slot: int) -> None:
         self.builder = builder
         self.node = node
-        self.edge = Edge(node.name, slot)
+        self.edge = tuple.__new__(Edge, (node.name, slot))  # Twice as quick as Edge(...).
         self.spec: TensorSpec = node.specs[slot]
 
     @property
@@ -37,7 +37,8 @@ class Value:
     @property
     def constant(self) -> Array:
         """The array, if this is a constant, and otherwise None."""
-        return self.node.attrs["value"] if self.node.kind == "Const" else None
+        op = self.node.op
+        return op.attrs["value"] if op.definition.name == "Const" else None
 
     @property
     def operands(self) -> list[Value]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import reduce
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from repertory.errors import InvalidArgumentError
+from repertory.graph.control_flow import branches_of, loop_of, with_branches, with_loop
+from repertory.graph.control_flow import invariants as invariants
 from repertory.graph.graph import Edge, Function, Graph
-from repertory.graph.op import register
+from repertory.graph.op import Op, register
 from repertory.graph.passes import specialize
 from repertory.graph.rewrite import splice
 from repertory.graph.running import PAUSE, BuildContext, Program, RunContext, Steps
@@ -16,14 +20,24 @@ from repertory.graph.tensors import DType, Tensor, TensorSpec
 from repertory.graph.value import Value
 from repertory.kernels.calls import Resumable, check_dtypes
 
+_PATIENT_ROUNDS = 8
+
 
 def is_true(tensor: Tensor) -> bool:
     """A scalar is true unless zero or empty; any other tensor is true unless it has no elements."""
     return bool(tensor) if tensor.shape == () else bool(tensor.size)
 
 
+class _Narrowing(NamedTuple):
+    key: Any
+    op: Op | None  # None: the op that remembers this.
+    specs: tuple[TensorSpec, ...]
+
+
 class _HoldsGraphs(Resumable):
     """After linking, `simplify` narrows the held graphs to the shapes of the node's inputs."""
+
+    _last = cast(_Narrowing | None, None)  # An annotation would make it an attr.
 
     def program(
         self,
@@ -38,23 +52,27 @@ class _HoldsGraphs(Resumable):
             check_dtypes(f"Function {function.name} returns", function.output_specs, outputs)
         return context.program(function)
 
-    def narrowed(
-        self, inputs: Sequence[Value], specs: Sequence[TensorSpec], **functions: Any
-    ) -> list[Value]:
+    def narrow(self, inputs: Sequence[Value]) -> tuple[_HoldsGraphs, Sequence[TensorSpec]]:
+        """This op with its graphs specialised for `inputs`, and the specs of its results."""
+        raise NotImplementedError
+
+    def narrowed(self, inputs: Sequence[Value]) -> list[Value]:
+        """Add the narrowed node.
+
+        The last narrowing is remembered. Without that, each level of nesting would double the work.
+        """
         builder = inputs[0].builder
-        op = self.definition.bind({**self.attrs, **functions})
+        constants = [x.constant is not None and x.node.op.identity for x in inputs]
+        key = ([x.spec for x in inputs], constants, builder.lower)
+        last = self._last
+        if last is None or last.key != key:
+            narrow, specs = self.narrow(inputs)
+            narrow._last = _Narrowing(key, None, tuple(specs))
+            last = self._last = _Narrowing(key, narrow, tuple(specs))
         # Keep the node's name, under which its bodies' kernel state is filed.
         prefix, _, name = builder.prefix[:-1].rpartition("/")
         with builder.scope(fold=False, prefix=prefix and f"{prefix}/"):
-            return builder.apply(op, inputs, name=name, specs=tuple(specs))
-
-
-def _is_linked(function: Function, inputs: Sequence[DType], outputs: Sequence[DType]) -> bool:
-    return (
-        isinstance(function, Graph)
-        and [spec.dtype for spec in function.input_specs] == list(inputs)
-        and [spec.dtype for spec in function.output_specs] == list(outputs)
-    )
+            return builder.apply(last.op or self, inputs, name=name, specs=last.specs)
 
 
 class Branching(_HoldsGraphs):
@@ -62,14 +80,11 @@ class Branching(_HoldsGraphs):
     def options(self) -> Sequence[Any]:
         raise NotImplementedError
 
-    def with_options(self, graphs: Sequence[Graph]) -> dict[str, Any]:
-        raise NotImplementedError
-
     def choose(self, selector: Tensor) -> int:
         raise NotImplementedError
 
     def simplify(self, selector: Value, inputs: list[Value]) -> list[Value] | None:
-        if not all(_is_linked(f, self.input_dtypes[1:], self.output_dtypes) for f in self.options):
+        if not branches_of(self):
             return None
         builder = selector.builder
         if selector.constant is not None and selector.shape == ():
@@ -78,12 +93,14 @@ class Branching(_HoldsGraphs):
                 outputs, must_run = splice(builder, taken, inputs)
                 builder.must_run += must_run
                 return outputs
-        specs, constants = [x.spec for x in inputs], [x.constant for x in inputs]
-        graphs = [specialize(f, specs, constants, lower=builder.lower) for f in self.options]
-        joined = graphs[0].output_specs
-        for graph in graphs[1:]:
-            joined = tuple(a.join(b) for a, b in zip(joined, graph.output_specs, strict=True))
-        return self.narrowed([selector, *inputs], joined, **self.with_options(graphs))
+        return self.narrowed([selector, *inputs])
+
+    def narrow(self, inputs: Sequence[Value]) -> tuple[Any, Sequence[TensorSpec]]:
+        specs, constants = [x.spec for x in inputs[1:]], [x.constant for x in inputs[1:]]
+        lower = inputs[0].builder.lower
+        graphs = [specialize(f, specs, constants, lower=lower) for f in self.options]
+        results = zip(*(graph.output_specs for graph in graphs), strict=True)
+        return with_branches(self, graphs), [reduce(TensorSpec.join, each) for each in results]
 
     def prepare(self, context: BuildContext) -> Callable[..., Steps]:
         programs = [
@@ -103,9 +120,6 @@ class If(Branching):
     def options(self) -> Sequence[Any]:
         return (self.then_branch, self.else_branch)
 
-    def with_options(self, graphs: Sequence[Graph]) -> dict[str, Any]:
-        return {"then_branch": graphs[0], "else_branch": graphs[1]}
-
     def choose(self, selector: Tensor) -> int:
         return 0 if is_true(selector) else 1
 
@@ -116,12 +130,14 @@ class Case(Branching):
 
     branches: tuple[Function, ...]
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if not self.branches:
+            raise InvalidArgumentError("A Case needs at least one branch")
+
     @property
     def options(self) -> Sequence[Any]:
         return self.branches
-
-    def with_options(self, graphs: Sequence[Graph]) -> dict[str, Any]:
-        return {"branches": tuple(graphs)}
 
     def choose(self, selector: Tensor) -> int:
         if selector.shape != ():
@@ -135,33 +151,31 @@ class While(_HoldsGraphs):
     body: Function
 
     def simplify(self, inputs: list[Value]) -> list[Value] | None:
-        cond, body, dtypes = self.cond, self.body, self.input_dtypes
-        if not (inputs and isinstance(cond, Graph) and isinstance(body, Graph)):
+        if (loop := loop_of(self)) is None:
             return None
-        if not _is_linked(body, dtypes, dtypes) or not _is_linked(
-            cond, dtypes, [spec.dtype for spec in cond.output_specs]
-        ):
-            return None
+        invariant = invariants(loop[1])
+        return [inputs[i] if i in invariant else y for i, y in enumerate(self.narrowed(inputs))]
+
+    def narrow(self, inputs: Sequence[Value]) -> tuple[Any, Sequence[TensorSpec]]:
+        cond, body = self.attrs["cond"], self.attrs["body"]
         lower = inputs[0].builder.lower
         invariant = invariants(body)
         constants = [x.constant if i in invariant else None for i, x in enumerate(inputs)]
         specs = [x.spec for x in inputs]
-        while True:  # Each round forgets a size, so it ends.
-            narrow_body = specialize(body, specs, constants, lower=lower)
-            joined = [a.join(b) for a, b in zip(specs, narrow_body.output_specs, strict=True)]
+        for rounds in itertools.count():  # Each one forgets the sizes that a trip changes.
+            if rounds == _PATIENT_ROUNDS:
+                specs = [s if i in invariant else TensorSpec(s.dtype) for i, s in enumerate(specs)]
+            narrow = specialize(body, specs, constants, lower=lower)
+            joined = [a.join(b) for a, b in zip(specs, narrow.output_specs, strict=True)]
             if joined == specs:
                 break
             specs = joined
         passed_on = [
-            Edge(narrow_body.arguments[i].name) if i in invariant else edge
-            for i, edge in enumerate(narrow_body.outputs)
+            Edge(narrow.arguments[i].name) if i in invariant else edge
+            for i, edge in enumerate(narrow.outputs)
         ]
-        narrow_body = Graph(
-            body.name, narrow_body.nodes, tuple(passed_on), narrow_body.control_outputs
-        )
-        narrow_cond = specialize(cond, specs, constants, lower=lower)
-        results = self.narrowed(inputs, specs, cond=narrow_cond, body=narrow_body)
-        return [inputs[i] if i in invariant else result for i, result in enumerate(results)]
+        narrow = Graph(body.name, narrow.nodes, tuple(passed_on), narrow.control_outputs)
+        return with_loop(self, specialize(cond, specs, constants, lower=lower), narrow), specs
 
     def prepare(self, context: BuildContext) -> Callable[..., Steps]:
         cond, quick_cond = self.program(context, self.cond, self.input_dtypes, None)
@@ -179,9 +193,3 @@ class While(_HoldsGraphs):
                     yield PAUSE
 
         return loop
-
-
-def invariants(body: Graph) -> set[int]:
-    """The positions of the loop variables that the body passes on unchanged."""
-    pairs = zip(body.arguments, body.outputs, strict=True)
-    return {position for position, (node, edge) in enumerate(pairs) if edge.node == node.name}
