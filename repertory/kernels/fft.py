@@ -100,16 +100,15 @@ class RealTransform(Transform):
         needed, made = lengths.tolist(), _half_spectrum(lengths.tolist())
         if self.input_dtypes[0] in COMPLEX:
             needed, made = made, needed
-        pairs = list(zip(shape[-self.rank :], needed, made, strict=True))
-        if any(0 < size < least for size, least, _ in pairs):
+        if any(0 < size < least for size, least in zip(shape[-self.rank :], needed, strict=True)):
             raise InvalidArgumentError(f"An input of shape {shape} is too short for {lengths}")
-        return (*batch, *[result if size else 0 for size, _, result in pairs])
+        return (*batch, *made)
 
     def infer(self, x: Value, lengths: Value) -> tuple[int, ...]:
         return self.output_shape(x.shape, lengths.constant)
 
     def kernel(self, xp: ArrayNamespace, x: Array, lengths: Array) -> Array:
-        if 0 in (shape := self.output_shape(x.shape, lengths)):
+        if 0 in (shape := self.output_shape(x.shape, lengths)) or not x.size:
             return xp.zeros(shape, self.output_dtypes[0])
         transform = xp.fft.irfftn if x.dtype in COMPLEX else xp.fft.rfftn
         return transform(x, lengths.tolist(), self.axes)

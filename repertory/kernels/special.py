@@ -152,7 +152,7 @@ def _digamma(x: Array) -> Array:
     for step in reversed(range(_TERMS_BEFORE_ASYMPTOTIC)):
         total -= 1 / (positive + step)
     reflected = total - math.pi / np.tan(math.pi * (x - np.rint(x)))
-    return np.select([_is_pole(x), x < 0], [np.nan, reflected], total)
+    return np.select([x == 0, _is_pole(x), x < 0], [-np.inf, np.nan, reflected], total)
 
 
 def _zeta_of_positive(s: Array, q: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from repertory.graph.op import OPS
 from repertory.graph.tensors import STRING
 from tests.ops import answers
-from tests.ops.case import FAMILIES, cases_of
+from tests.ops.case import FAMILIES, cases_of, flatten
 
 os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
@@ -42,6 +42,22 @@ def output_type_defaults(name):
     }
 
 
+def as_tensors(name, inputs):
+    """Python values take the dtype that the signature asks for, as they do in our builder."""
+    definition = op_def_registry.get(name)
+    pairs = list(zip(definition.input_arg, convert(inputs), strict=True))
+    dtypes = {attr.name: attr.default_value.type or None for attr in definition.attr}
+    for arg, given in pairs:
+        dtypes |= {arg.type_attr: item.dtype for item in flatten(given) if tf.is_tensor(item)}
+    tensors = []
+    for arg, given in pairs:
+        dtype = arg.type or (dtypes[arg.type_attr] if arg.type_attr else None)
+        is_list = arg.number_attr or arg.type_list_attr
+        group = [tf.convert_to_tensor(x, dtype_hint=dtype) for x in (given if is_list else [given])]
+        tensors.append(group if is_list else group[0])
+    return tensors
+
+
 class TensorFlowOps:
     """`tf.raw_ops`, but with inputs by position: its wrappers rename and reorder them."""
 
@@ -56,7 +72,7 @@ class TensorFlowOps:
             eager = context.context()
             eager.ensure_initialized()
             return pywrap_tfe.TFE_Py_FastPathExecute(
-                eager, name, None, *convert(inputs), *flat_attrs
+                eager, name, None, *as_tensors(name, inputs), *flat_attrs
             )
 
         return run
