@@ -32,7 +32,7 @@ class Scan(Op):
     reverse: bool = False
     static = ("axis",)
     fresh = True
-    identity: ClassVar[float]
+    neutral: ClassVar[float]
 
     def accumulate(self, xp: ArrayNamespace, x: Array, axis: int) -> Array:
         raise NotImplementedError
@@ -47,7 +47,7 @@ class Scan(Op):
         backwards = (*leading, slice(None, None, -1))
         terms = x[backwards] if self.reverse else x
         if self.exclusive:
-            first = xp.full_like(terms[(*leading, slice(1))], self.identity)
+            first = xp.full_like(terms[(*leading, slice(1))], self.neutral)
             terms = xp.concatenate([first, terms[(*leading, slice(-1))]], along)
         totals = self.accumulate(xp, terms.astype(accumulator_dtype(x.dtype), copy=False), along)
         return (totals[backwards] if self.reverse else totals).astype(x.dtype, copy=False)
@@ -68,7 +68,7 @@ class Scan(Op):
 
 @register("Cumsum", _SCAN, T=NUMERIC, Tidx=_TIDX)
 class Cumsum(Scan):
-    identity = 0
+    neutral = 0
 
     def accumulate(self, xp: ArrayNamespace, x: Array, axis: int) -> Array:
         return x.cumsum(axis, x.dtype)
@@ -81,7 +81,7 @@ class Cumsum(Scan):
 class Cumprod(Scan):
     """The gradient never divides, so it is right at zeros too."""
 
-    identity = 1
+    neutral = 1
 
     def accumulate(self, xp: ArrayNamespace, x: Array, axis: int) -> Array:
         return x.cumprod(axis, x.dtype)
@@ -93,7 +93,7 @@ class Cumprod(Scan):
 
 @register("CumulativeLogsumexp", _SCAN, T=FLOATING, Tidx=_TIDX)
 class CumulativeLogsumexp(Scan):
-    identity = -math.inf
+    neutral = -math.inf
     portable = False
 
     def accumulate(self, xp: ArrayNamespace, x: Array, axis: int) -> Array:

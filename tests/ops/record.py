@@ -48,7 +48,8 @@ def as_tensors(name, inputs):
     pairs = list(zip(definition.input_arg, convert(inputs), strict=True))
     dtypes = {attr.name: attr.default_value.type or None for attr in definition.attr}
     for arg, given in pairs:
-        dtypes |= {arg.type_attr: item.dtype for item in flatten(given) if tf.is_tensor(item)}
+        for tensor in filter(tf.is_tensor, flatten(given)):
+            dtypes[arg.type_attr] = tensor.dtype
     tensors = []
     for arg, given in pairs:
         dtype = arg.type or (dtypes[arg.type_attr] if arg.type_attr else None)

@@ -4,7 +4,7 @@ import pathlib
 
 import pytest
 
-from repertory.graph.op import OPS
+from repertory.graph.op import OPS, Op
 from tests.ops.answers import answer_for, check
 from tests.ops.case import assert_close, build, build_specialized, cases_by_op
 from tests.ops.running import awkward, run_checked
@@ -54,3 +54,12 @@ def test_op(label):
 @pytest.mark.skipif(not MODEL_OPS.exists(), reason="the shared models are not here")
 def test_every_op_of_the_shared_models_is_registered():
     assert not set(MODEL_OPS.read_text().split()) - REWRITTEN_AT_LOAD - set(OPS)
+
+
+def test_no_op_hides_what_the_base_class_computes():
+    """A field named `identity`, say, would make the optimiser merge different nodes."""
+    computed = {name for name, value in vars(Op).items() if hasattr(value, "attrname")}
+    computed |= {"attrs", "definition", "functions", "group", "flatten", "unflatten"}
+    for name, definition in OPS.items():
+        own = {field for base in definition.kind.__mro__[:-2] for field in vars(base)}
+        assert not computed & (own | {attr.name for attr in definition.signature.attrs}), name
