@@ -271,9 +271,12 @@ class BroadcastArgs(Op):
 @register("EnsureShape", "input: T -> output: T")
 class EnsureShape(Canonical):
     shape: Shape
+    infers_partially = True
 
     def infer(self, x: Value) -> TensorSpec:
-        return self.canonical(x).spec
+        if x.spec.is_static:
+            return self.canonical(x).spec
+        return x.spec if self.shape is None else x.spec._replace(shape=self.shape)
 
     def canonical(self, x: Value) -> Value:
         self.kernel(np, x)
