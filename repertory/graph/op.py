@@ -100,7 +100,7 @@ class Op:
             self.functions += attrs[name] if type(attrs[name]) is tuple else (attrs[name],)
 
     @functools.cached_property
-    def identity(self) -> Hashable:
+    def fingerprint(self) -> Hashable:
         """Equal for ops of one name with equal attrs."""
         return (self.definition.name, attrs_key(self.attrs))
 

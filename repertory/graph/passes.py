@@ -67,7 +67,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
             return None
         inputs = tuple(sorted(node.inputs)) if op.commutative else node.inputs
         waits = node.control_inputs and frozenset(node.control_inputs)
-        first = seen.setdefault((op.identity, inputs, waits, node.device), node)
+        first = seen.setdefault((op.fingerprint, inputs, waits, node.device), node)
         return None if first is node else first.outputs
 
     return _merge(graph, twin)

@@ -62,7 +62,7 @@ class _HoldsGraphs(Resumable):
         The last narrowing is remembered. Without that, each level of nesting would double the work.
         """
         builder = inputs[0].builder
-        constants = [x.constant is not None and x.node.op.identity for x in inputs]
+        constants = [x.constant is not None and x.node.op.fingerprint for x in inputs]
         key = ([x.spec for x in inputs], constants, builder.lower)
         last = self._last
         if last is None or last.key != key:
