@@ -124,7 +124,7 @@ class Mul(Elementwise):
 class RealDiv(Elementwise):
     ufunc = "divide"
 
-    def simplify(self, x: Value, y: Value) -> Value | None:
+    def simplify(self, x: Value, y: Value) -> Any:
         divisor = uniform_number(y, x)
         # Only a power of two has an exact reciprocal. These bounds suit half precision too.
         if divisor and abs(math.frexp(divisor)[0]) == 0.5 and 2**-14 <= abs(divisor) <= 2**14:

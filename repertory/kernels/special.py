@@ -36,8 +36,8 @@ def _taylor_table(is_complement: bool, dtype: DType) -> Array:
         function, end, degree = math.erfc, _ERFC_UNDERFLOWS[dtype], 4 if dtype == FLOAT32 else 10
     else:
         function, end, degree = math.erf, _ERF_SATURATES, 3 if dtype == FLOAT32 else 6
-    knots = np.arange(-_ERF_SATURATES * _KNOTS_PER_UNIT, end * _KNOTS_PER_UNIT + 1)
-    knots = knots / _KNOTS_PER_UNIT
+    steps = np.arange(-_ERF_SATURATES * _KNOTS_PER_UNIT, end * _KNOTS_PER_UNIT + 1)
+    knots = steps / _KNOTS_PER_UNIT
     rows = [_each(function, knots)]
     with np.errstate(under="ignore"):
         # Each derivative is the first one times a Hermite polynomial.

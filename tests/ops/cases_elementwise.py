@@ -188,6 +188,8 @@ def others(rng):
     yield Case("AddN", [[draw(rng, (3,)), draw(rng, (1,))]])
     for x in (draw(rng, (2, 3)), np.float32([1, np.nan]), np.float32([np.inf])):
         yield Case("CheckNumerics", [x], {"message": "here"})
+    for condition in (True, False, [True, True]):
+        yield Case("Assert", [np.array(condition), [np.array(b"why", object), np.arange(5)]])
     shapes = [[], [1], [3], [2, 1, 3], [2, 4, 1], [1, 1, 3], [0, 1]]
     for first, second in itertools.combinations_with_replacement(shapes, 2):
         yield Case("BroadcastGradientArgs", [np.int32(first), np.int32(second)])

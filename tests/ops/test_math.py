@@ -132,3 +132,10 @@ def test_a_seeded_stream_repeats_and_survives_a_rebuilt_kernel():
 
 def test_unseeded_streams_differ():
     assert uniform_kernel({})() != uniform_kernel({})()
+
+
+def test_a_failed_assertion_shows_its_data():
+    data = [np.array(b"x is too big:", object), np.arange(5)]
+    with pytest.raises(errors.InvalidArgumentError, match=r"\[x is too big:\] \[0 1 2\.\.\.\]"):
+        run("Assert", np.False_, data)
+    assert kinds(Case("Assert", [np.True_, data]), [True, False, False]) == []

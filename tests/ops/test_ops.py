@@ -53,7 +53,8 @@ def test_op(label):
 
 @pytest.mark.skipif(not MODEL_OPS.exists(), reason="the shared models are not here")
 def test_every_op_of_the_shared_models_is_registered():
-    assert not set(MODEL_OPS.read_text().split()) - REWRITTEN_AT_LOAD - set(OPS)
+    missing = set(MODEL_OPS.read_text().split()) - REWRITTEN_AT_LOAD - set(OPS)
+    assert not missing, sorted(missing)
 
 
 def test_no_op_hides_what_the_base_class_computes():
