@@ -18,6 +18,7 @@ from repertory.kernels.layout import (
     Sizes,
     along,
     index_types,
+    interleave,
     read_axis,
     read_sizes,
     read_vector,
@@ -227,10 +228,6 @@ class SplitV(_Cutting):
         return (ops.ConcatV2(dys, inputs[2]),)
 
 
-def _interleave(first: Sequence[int], second: Sequence[int]) -> Sizes:
-    return tuple(itertools.chain.from_iterable(zip(first, second, strict=True)))
-
-
 @register("Tile", "input: T, multiples: Tmultiples -> output: T", **index_types("Tmultiples"))
 class Tile(Canonical):
     static = ("multiples",)
@@ -251,8 +248,8 @@ class Tile(Canonical):
         counts, shape = self.counts(x.shape, multiples.constant), self.infer(x, multiples)
         if all(1 in pair for pair in zip(counts, x.shape, strict=True)):
             return ops.BroadcastTo(x, np.array(shape, INT64))
-        spread = reshape(x, _interleave([1] * len(counts), x.shape))
-        return reshape(ops.BroadcastTo(spread, np.array(_interleave(counts, x.shape))), shape)
+        spread = reshape(x, interleave([1] * len(counts), x.shape))
+        return reshape(ops.BroadcastTo(spread, np.array(interleave(counts, x.shape))), shape)
 
     def kernel(self, xp: ArrayNamespace, x: Array, multiples: Array) -> Array:
         return xp.tile(x, self.counts(x.shape, multiples))

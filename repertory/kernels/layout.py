@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -10,15 +10,15 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op
-from repertory.graph.tensors import INDEX, INT32, INT64, STRING, Array, ArrayNamespace, DType
+from repertory.graph.tensors import INT32, INT64, STRING, Array, ArrayNamespace, DType
 from repertory.graph.value import Value, ops
+from repertory.kernels.broadcasting import index_type
 
 Sizes: TypeAlias = tuple[int, ...]
 
 
 def index_types(*names: str, default: DType = INT32) -> dict[str, AttrDef]:
-    """Declare type attrs that are int32 or int64."""
-    return {name: AttrDef(name, "type", default, INDEX) for name in names}
+    return {name: index_type(name, default) for name in names}
 
 
 class Canonical(Op):
@@ -95,6 +95,10 @@ def check_indices(indices: Array, limit: int, name: str = "indices") -> None:
 def with_size(shape: Sizes, axis: int, *sizes: int) -> Sizes:
     """`shape`, with `sizes` in the place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def interleave(first: Iterable[int], second: Iterable[int]) -> Sizes:
+    return tuple([item for pair in zip(first, second, strict=True) for item in pair])
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ COMBINERS = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
+    "Div": np.divide,
     "Min": np.minimum,
     "Max": np.maximum,
 }

@@ -104,12 +104,6 @@ class Strided(Op):
         bounds = [b for index in key if type(index) is slice for b in (index.start, index.stop)]
         return None if any(type(bound) is Value for bound in bounds) else key
 
-    def known_window(self, sizes: Sizes, *bounds: Value) -> Window | None:
-        key = self.known_key(*bounds)
-        if key is None or any(type(index) is Value for index in key):
-            return None
-        return Window.of(key, sizes)
-
     def updated(self, x: Array, key: tuple[Any, ...], value: Array) -> Array:
         result = np.array(x)
         check_broadcast(value.shape, np.shape(result[key]))
@@ -146,6 +140,10 @@ class StridedSlice(Strided):
         return (ops.StridedSliceGrad(shape_of(x, bounds[0].dtype), *bounds, dy, **self.masks),)
 
 
+def _read_shape(sizes: Sizes, key: Sequence[Any]) -> Sizes:
+    return Window.of([0 if type(index) is Value else index for index in key], sizes).shape
+
+
 def _read(x: Value, key: list[Any]) -> Any:
     """Take what is known as one window, then each index that is known only at run time."""
     window = Window.of([slice(None) if type(i) is Value else i for i in key], x.shape)
@@ -155,6 +153,17 @@ def _read(x: Value, key: list[Any]) -> Any:
         if type(index) is Value:
             result = ops._Index(result, index, axis=axis)
     return result
+
+
+def _write(x: Value, key: list[Any], value: Value) -> Any:
+    """None, unless all is known or else one run-time index is all that the key has."""
+    unknown = [axis for axis, index in enumerate(key) if type(index) is Value]
+    if not unknown:
+        return Window.of(key, x.shape).write(x, value)
+    if key.count(slice(None)) != len(key) - 1:
+        return None
+    check_broadcast(value.shape, _read_shape(x.shape, key))
+    return ops._IndexUpdate(x, key[unknown[0]], value, axis=unknown[0])
 
 
 @register("StridedSliceGrad", f"shape: Index, {BOUNDS}, dy: T -> output: T", Index=INDEX)
@@ -168,8 +177,12 @@ class StridedSliceGrad(Strided, Canonical):
 
     def canonical(self, shape: Value, begin: Value, end: Value, strides: Value, dy: Value) -> Any:
         sizes = self.infer(shape)
-        window = self.known_window(sizes, begin, end, strides)
-        return window.among_zeros(dy, sizes) if window and window.shape == dy.shape else None
+        key = self.known_key(begin, end, strides)
+        if key is None or _read_shape(sizes, key) != dy.shape:
+            return None
+        if not any(type(index) is Value for index in key):
+            return Window.of(key, sizes).among_zeros(dy, sizes)
+        return _write(ops.Fill(shape, zero(dy.dtype)), spell_out(key, len(sizes)), dy)
 
     def kernel(
         self, xp: ArrayNamespace, shape: Array, begin: Array, end: Array, strides: Array, dy: Array
@@ -197,8 +210,8 @@ class StridedSliceUpdate(Strided, Canonical):
         return x.shape
 
     def canonical(self, x: Value, begin: Value, end: Value, strides: Value, value: Value) -> Any:
-        window = self.known_window(x.shape, begin, end, strides)
-        return window and window.write(x, value)
+        key = self.known_key(begin, end, strides)
+        return None if key is None else _write(x, spell_out(key, len(x.shape)), value)
 
     def kernel(
         self, xp: ArrayNamespace, x: Array, begin: Array, end: Array, strides: Array, value: Array

@@ -204,11 +204,26 @@ class Index(Op):
         return x[along(self.axis, int(index))]
 
     def gradient(self, dy: Value, y: Value, x: Value, index: Value) -> tuple[Value]:
-        begin = ops.Pack([0] * self.axis + [index])
-        whole = (1 << self.axis) - 1
-        masks = {"begin_mask": whole, "end_mask": whole, "shrink_axis_mask": 1 << self.axis}
-        strides = [1] * (self.axis + 1)
-        return (ops.StridedSliceGrad(shape_of(x, index.dtype), begin, begin, strides, dy, **masks),)
+        return (ops._IndexUpdate(ops.ZerosLike(x), index, dy, axis=self.axis),)
+
+
+@register("_IndexUpdate", "input: T, index: Tindex, value: T -> output: T", Tindex=INDEX)
+class IndexUpdate(Op):
+    """The input, with `value` broadcast into the place that `_Index` reads."""
+
+    axis: int
+    portable = False
+    fresh = True
+
+    def infer(self, x: Value, index: Value, value: Value) -> Any:
+        return x.shape
+
+    def kernel(self, xp: ArrayNamespace, x: Array, index: Array, value: Array) -> Array:
+        return assign(np, np.array(x), along(self.axis, int(index)), value)
+
+    def gradient(self, dy: Value, y: Value, x: Value, index: Value, value: Value) -> Any:
+        kept = ops._IndexUpdate(dy, index, zero(dy.dtype), axis=self.axis)
+        return kept, None, unbroadcast(ops._Index(dy, index, axis=self.axis), value)
 
 
 def box(shape: Sizes, begin: Sequence[int], size: Sequence[int]) -> tuple[slice, ...]:
