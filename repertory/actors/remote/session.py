@@ -1,0 +1,326 @@
+"""A worker's end of a connection: a device of its own for one client, freed when that one goes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import socket
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from repertory.actors import messages
+from repertory.actors.device import DeviceActor
+from repertory.actors.invocation import PLAIN, Invocation
+from repertory.actors.item import Item
+from repertory.actors.remote import conversation as tags
+from repertory.actors.remote.conversation import Conversation, Parcel, unpack_failure
+from repertory.errors import CancelledError, Error
+from repertory.formats.packing import Packer, Unpacker, expect
+from repertory.formats.packing_libraries import Importer
+from repertory.graph.attrs import FunctionRef
+from repertory.graph.running import RunOptions
+from repertory.graph.tensors import RESOURCE, Tensor
+from repertory.graph.variables import Cell, is_owned
+from repertory.kernels.calls import RemoteStart
+from repertory.mailbox.call import Call
+from repertory.mailbox.loop import Loop
+from repertory.mailbox.wire import Bytes, ProtocolError
+from repertory.mailbox.wire_channel import Message
+
+_GRACE_SECONDS = 2.0
+
+
+class _Run(Invocation):
+    """Stands in for the client's call. What a run wrote is committed only on its verdict."""
+
+    __slots__ = ("began", "is_answered", "item", "request", "session", "verdict")
+
+    def __init__(self, session: Session, request: int, item: int, options: RunOptions) -> None:
+        super().__init__(session.loop, options, [] if options.collect_stats else None)
+        self.session = session
+        self.request = request
+        self.item = item
+        self.began = perf_counter()
+        self.is_answered = False
+        self.verdict: Callable[[bool], object] | None = None
+
+    def offer(
+        self, results: Sequence[Tensor], verdict: Callable[[bool], object] | None = None
+    ) -> None:
+        self.verdict = verdict
+        if self.done():
+            self.decide(False)
+        else:
+            self.is_answered = True
+            self.session.answer(self, results)
+
+    def decide(self, commit: bool) -> None:
+        verdict, self.verdict = self.verdict, None
+        if verdict is not None:
+            verdict(commit)
+
+    def stop(self) -> None:
+        super().stop()
+        self.session.finish(self)
+
+
+class Session(Conversation):
+    """It is also its device's router: what running functions send to others goes to the client."""
+
+    _device: DeviceActor
+
+    def __init__(
+        self, loop: Loop, sock: socket.socket, descriptors: socket.socket | None = None
+    ) -> None:
+        super().__init__(loop, sock, descriptors, {tags.HELLO: self._hello})
+        self.ended: Call[Error] = Call(loop, quiet=True)
+        """Settled with the reason, once everything is freed."""
+        self.is_greeted = False
+        self._importer = Importer()
+        self._creating: dict[int, Call[Any]] = {}
+        self._unreported: set[int] = set()
+        self._runs: dict[int, _Run] = {}
+        self._requests = itertools.count()
+        self._asked: dict[int, tuple[Call[Any], bool]] = {}
+        self._cells: dict[str, Cell] = {}
+
+    def _hello(self, message: Message, body: Bytes | None) -> None:
+        _, request, name, metadata, heartbeat = message
+        metadata = Unpacker(body).attrs(metadata)
+        self._device = DeviceActor(self.loop, expect(str, name), self, metadata=metadata)
+        self.is_greeted = True
+        self._handlers = {
+            tags.CREATE: self._create,
+            tags.UPDATE: self._update,
+            tags.BUILD: self._build,
+            tags.RUN: self._run,
+            tags.CANCEL: self._cancel,
+            tags.VERDICT: self._verdict,
+            tags.FREE: self._free,
+            tags.PLACE: self._place,
+            tags.DROP: self._drop,
+            tags.RESULTS: self._results,
+            tags.FAILED: self._failed,
+        }
+        if heartbeat is not None:
+            interval, timeout = map(float, heartbeat)
+            if not 0 < interval < timeout < float("inf"):
+                raise ProtocolError("The peer asked for a heartbeat that cannot be kept")
+            self.channel.keep_alive(interval, timeout)
+        self.channel.send((tags.DONE, request, os.getpid()))
+
+    # Items.
+
+    def _create(self, message: Message, body: Bytes | None) -> None:
+        _, request, item, update, function, executor_type, state_handle = message
+        created = self._creating[expect(int, item)] = self._reply_to(request)
+        created.when_settled(lambda _: self._creating.pop(item, None))
+        names = expect(str, executor_type), expect(str, state_handle)
+        self._unreported.add(item)
+
+        def unpack() -> messages.CreateItem:
+            if (library := self._importer.apply(update, body)) is None:
+                raise ProtocolError("The peer asked for a function of a library that it removed")
+            ref = expect(FunctionRef, Unpacker(body).value(function))
+            return messages.CreateItem(item, ref, library, *names, created)
+
+        self.channel.digest(unpack, self._device.tell)
+
+    def _update(self, message: Message, body: Bytes | None) -> None:
+        _, update = message
+        self.channel.digest(lambda: self._importer.apply(update, body), lambda _: None)
+
+    def _build(self, message: Message, body: Bytes | None) -> None:
+        _, request, item = message
+        self._tell_device(messages.BuildItem(expect(int, item), self._reply_to(request)))
+
+    def _free(self, message: Message, body: Bytes | None) -> None:
+        _, item, update = message
+        if (creating := self._creating.get(item)) is not None:
+            creating.cancel()
+        self._unreported.discard(item)
+        self._device.tell(messages.FreeItem(item))
+        if update is not None:
+            self._importer.apply(update, None)
+
+    def _reply_to(self, request: int) -> Call[Any]:
+        def reply(outcome: Call[Any]) -> None:
+            if (error := outcome.exception()) is None:
+                self.channel.send((tags.DONE, request, Packer().value(outcome.result())))
+            else:
+                self.send_failure(request, error)
+
+        call: Call[Any] = Call(self.loop, quiet=True)
+        call.when_settled(reply)
+        return call
+
+    def _tell_device(self, message: messages.BuildItem | messages.RunItem) -> None:
+        """After a restart, the client does not wait for an item to be created before using it."""
+
+        def proceed(created: Call[Any]) -> None:
+            if (error := created.exception()) is None:
+                self._device.tell(message)
+            else:
+                messages.fail(message, error)
+
+        if (creating := self._creating.get(message.item)) is None:
+            self._device.tell(message)
+        else:
+            creating.when_settled(proceed)
+
+    def _report_build(self, number: int) -> None:
+        if (item := self._device.items.get(number)) is not None and item.needs is not None:
+            self._unreported.discard(number)
+            self.channel.send((tags.BUILT, number, *_traits(item)))
+
+    # Runs.
+
+    def _run(self, message: Message, body: Bytes | None) -> None:
+        _, request, item, options, packed = message
+        self.with_tensors(packed, body, False, self._start, request, item, options)
+
+    def _start(self, args: list[Tensor], request: int, number: int, options: Any) -> None:
+        item = self._device.items.get(number)
+        if item is not None and options is None and number not in self._unreported:
+            try:
+                results = self._device.run_direct(item, args)
+            except Exception as error:
+                self.send_failure(request, error)
+                return
+            if results is not None:
+                refuse = functools.partial(self.send_failure, request)
+                self.send_tensors((tags.RESULTS, request, False, None), results, refuse)
+                return
+        if expect(int, request) in self._runs:
+            raise ProtocolError("The peer numbered two requests alike")
+        options = PLAIN if options is None else RunOptions(*map(bool, options))
+        run = self._runs[request] = _Run(self, request, number, options)
+        self._tell_device(messages.RunItem(number, args, run))
+
+    def answer(self, run: _Run, results: Sequence[Tensor]) -> None:
+        keys = (run.request,)
+
+        def refuse(error: Error) -> None:
+            self.send_failure(run.request, error, keys)
+            run.decide(False)
+
+        if run.item in self._unreported:
+            self._report_build(run.item)
+        timeline = (
+            None
+            if run.events is None
+            else (run.began, perf_counter(), list(map(tuple, run.events)))
+        )
+        head = (tags.RESULTS, run.request, run.verdict is not None, timeline)
+        self.send_tensors(head, results, refuse, keys, keys, len(self._runs) > 1)
+
+    def finish(self, run: _Run) -> None:
+        self._runs.pop(run.request, None)
+        if not run.is_answered:
+            if run.item in self._unreported:
+                self._report_build(run.item)
+            error = run.exception() or CancelledError("The call was cancelled")
+            self.send_failure(run.request, error, (run.request,))
+
+    def _cancel(self, message: Message, body: Bytes | None) -> None:
+        _, request = message
+        if (run := self._runs.get(request)) is not None and not run.is_answered:
+            run.cancel()
+
+    def _verdict(self, message: Message, body: Bytes | None) -> None:
+        _, request, commit = message
+        self._runs[request].decide(commit is True)
+
+    # Variables.
+
+    def _place(self, message: Message, body: Bytes | None) -> None:
+        _, key, packed = message
+
+        def place(values: list[Tensor]) -> None:
+            (value,) = values
+            cell = self._cells[key] = Cell(value)
+            cell.key = expect(str, key)
+            self._device.tell(messages.PlaceVariable(cell))
+
+        unpacker = Unpacker(body)
+        self.channel.digest(lambda: unpacker.frozen_tensors(packed), place)
+
+    def _drop(self, message: Message, body: Bytes | None) -> None:
+        _, key = message
+        self._cells.pop(key, None)
+
+    # What running functions ask of other devices.
+
+    def tell(
+        self, message: messages.CallRemote | messages.SendTensor | messages.RecvTensor
+    ) -> None:
+        parent = message.parent
+        assert isinstance(parent, _Run)
+        keys = (parent.request,)
+        if parent.request not in self._runs:
+            messages.fail(message, CancelledError("The calling function has ended"))
+            return
+        if parent.item in self._unreported:
+            self._report_build(parent.item)
+        if isinstance(message, messages.SendTensor):
+            head: Message = (tags.SEND, parent.request, message.key)
+            self.send_tensors(head, [message.tensor], parent.fail, keys, keys)
+            return
+        request = next(self._requests)
+        self._asked[request] = message.reply, isinstance(message, messages.RecvTensor)
+        if isinstance(message, messages.RecvTensor):
+            self.channel.send(
+                (tags.RECEIVE, request, parent.request, message.key), None, keys, keys
+            )
+            return
+
+        def refuse(error: Error) -> None:
+            self._asked.pop(request)[0].fail(error)
+
+        head = (tags.CALL, request, parent.request, message.target)
+        self.send_tensors(head, [Parcel(message.function), *message.args], refuse, keys, keys)
+
+    def _results(self, message: Message, body: Bytes | None) -> None:
+        _, request, _, _, packed = message
+        reply, is_one_tensor = self._asked.pop(request)
+        self.with_tensors(packed, body, True, lambda t: reply.settle(t[0] if is_one_tensor else t))
+
+    def _failed(self, message: Message, body: Bytes | None) -> None:
+        request, error = unpack_failure(message)
+        self._asked.pop(request)[0].fail(error)
+
+    # The end.
+
+    def lost(self, error: Error) -> None:
+        self._handlers = {}
+        for call in [*self._creating.values(), *self._runs.values()]:
+            call.cancel()
+        for run in list(self._runs.values()):
+            run.decide(False)
+        self.loop.spawn(self._free_everything, error)
+
+    async def _free_everything(self, reason: Error) -> None:
+        self._importer = Importer()
+        self._asked.clear()
+        self._cells.clear()
+        if self.is_greeted:
+            await self._device.close(_GRACE_SECONDS)
+        self.ended.settle(reason)
+
+
+def _traits(root: Item) -> tuple[bool, bool]:
+    """Whether the order of an item's runs matters, and whether a restart would lose its state."""
+    reached, ops = {root}, []
+    pending = [root]
+    while pending:
+        built = pending.pop().built
+        assert built is not None
+        ops += [node.op for node in built.code.graph.walk()]
+        pending += set(built.callees.values()) - reached
+        reached.update(built.callees.values())
+    assert root.needs is not None
+    keeps_state = any(op.keeps_state for op in ops) or not all(map(is_owned, root.needs.variables))
+    has_effects = any(RESOURCE in op.input_dtypes or isinstance(op, RemoteStart) for op in ops)
+    return keeps_state or has_effects, keeps_state

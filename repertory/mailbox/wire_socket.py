@@ -1,0 +1,167 @@
+"""Moves bytes between a non-blocking socket, plain or TLS, and the frame decoder."""
+
+from __future__ import annotations
+
+import os
+import socket
+import ssl
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from repertory.errors import Error, InternalError, UnavailableError
+from repertory.mailbox.loop import Loop, logger
+from repertory.mailbox.wire import MAX_FRAME_BYTES, PREAMBLE, Decoder
+from repertory.mailbox.wire_watch import watch
+
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_TLS_RECORD_BYTES = 16 << 10
+_BATCH = 16  # Small enough that the peer works on one batch while we make the next.
+
+Socket = TypeVar("Socket", bound=socket.socket)
+_unshared: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def close_in_forks(sock: Socket) -> Socket:
+    """A peer learns of our death when the socket closes, so no forked child may keep it open."""
+    _unshared.add(sock)
+    return sock
+
+
+def _close_unshared() -> None:
+    # The number stays taken, so that closing the object later cannot hit some other file.
+    for sock in [sock for sock in _unshared if sock.fileno() >= 0]:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_close_unshared)
+
+
+class Stream:
+    """The one reader and the one writer of a socket. No callback does more than a frame's work."""
+
+    def __init__(
+        self, loop: Loop, sock: socket.socket, decoder: Decoder, on_lost: Callable[[Error], None]
+    ) -> None:
+        sock.setblocking(False)
+        self.is_closed = False
+        self.has_heard = False
+        """Set whenever bytes arrive."""
+        self.refill: Callable[[], None] | None = None
+        """While set, it is called to `append` more whenever all else has been written."""
+        self._loop = loop
+        self._socket = close_in_forks(sock)
+        self._is_tls = isinstance(sock, ssl.SSLSocket)
+        self._decoder = decoder
+        self._on_lost = on_lost
+        self._unsent = bytearray(PREAMBLE)
+        self._batched = 0
+        self._is_reading = False
+        self._is_flush_posted = False
+        self._is_waiting = False
+        self._watch = watch(loop, sock.fileno())
+        self._watch.when_readable(self._read)
+        self.flush_soon()
+
+    def append(self, header: bytes, payload: bytes | memoryview = b"") -> None:
+        self._unsent += header
+        self._unsent += payload
+
+    def write(self, header: bytes, payload: bytes = b"", more_coming: bool = False) -> None:
+        """Write at once, unless there is reason to think that other frames can go along."""
+        self._unsent += header + payload
+        self._batched += 1
+        if self._batched >= _BATCH or not (more_coming or self._is_reading):
+            self.flush()
+        elif not self._is_reading:
+            self.flush_soon()
+
+    def flush_soon(self) -> None:
+        if not self._is_flush_posted:
+            self._is_flush_posted = True
+            self._loop.post(self._flush_posted)
+
+    def _flush_posted(self) -> None:
+        self._is_flush_posted = False
+        self.flush()
+
+    def flush(self) -> None:
+        self._batched = 0
+        if self.is_closed:
+            self._unsent.clear()
+        elif not self._is_waiting:
+            self._send()
+            if self._unsent or self.refill is not None:
+                self._is_waiting = True
+                self._watch.when_writable(self._writable)
+
+    def _writable(self) -> None:
+        if not self._unsent and self.refill is not None:
+            self.refill()
+        self._send()
+        if not self._unsent and self.refill is None:
+            self._is_waiting = False
+            self._watch.when_writable(None)
+
+    def _send(self) -> None:
+        unsent = self._unsent
+        try:
+            while unsent:
+                del unsent[: self._socket.send(unsent)]
+        except _WOULD_BLOCK:
+            pass
+        except OSError:
+            # The reader reports it, after whatever the peer said last. No sender is re-entered.
+            unsent.clear()
+            self.refill = None
+
+    def _read(self) -> None:
+        self._is_reading = True
+        try:
+            count = self._receive()
+            if count:
+                self.has_heard = True
+                self._decoder.advance(count)
+            elif count == 0:
+                where = " in the middle of a message" if self._decoder.is_mid_message else ""
+                raise UnavailableError(f"The connection was closed{where}")
+        except Error as error:
+            self.fail(error)
+        except OSError as error:
+            self.fail(UnavailableError(f"The connection failed: {error}"))
+        except Exception as error:
+            logger.exception("A message from a peer could not be handled")
+            self.fail(InternalError(f"A message could not be handled: {error!r}"))
+        finally:
+            self._is_reading = False
+        if self._batched:
+            self.flush()
+
+    def _receive(self) -> int | None:
+        space = self._decoder.space()
+        count = None
+        try:
+            count = last = self._socket.recv_into(space)
+            # TLS gives a record at a time. Each fits, so none is left where epoll cannot see it.
+            while self._is_tls and last == _TLS_RECORD_BYTES and count + last <= MAX_FRAME_BYTES:
+                last = self._socket.recv_into(space[count:])
+                count += last
+        except _WOULD_BLOCK:
+            pass
+        return count
+
+    def fail(self, error: Error) -> None:
+        if not self.is_closed:
+            self.close()
+            self._on_lost(error)
+
+    def close(self) -> None:
+        """What the socket will not take at once is dropped."""
+        if not self.is_closed:
+            self._send()
+            self.is_closed = True
+            self.refill = None
+            self._unsent.clear()
+            self._watch.close()
+            self._socket.close()

@@ -1,0 +1,70 @@
+"""The entry point of a worker that a runtime starts, on this machine or through Ray.
+
+    python -m repertory.worker SOCKET[,DESCRIPTOR_SOCKET] parent [MODULE ...]
+    python -m repertory.worker SOCKET,CREDENTIALS listener [MODULE ...]
+
+Each socket, and the credentials file, is an inherited descriptor. People run `repertory worker`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import importlib
+import os
+import signal
+import socket
+import ssl
+import sys
+from collections.abc import Sequence
+
+from repertory.actors.remote.server import serve
+from repertory.actors.remote.session import Session
+from repertory.errors import NotFoundError, UnavailableError
+from repertory.kernels.python_call import allow_modules
+from repertory.mailbox.loop import current_loop
+from repertory.mailbox.wire_tls import load_credentials
+
+
+def import_modules(names: Sequence[str]) -> None:
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise NotFoundError(f"Cannot import {name!r}: {error}") from error
+    gc.freeze()  # Later collections, which stall every call, then skip all that was imported.
+
+
+def serve_clients(listener: socket.socket, context: ssl.SSLContext, modules: Sequence[str]) -> None:
+    """Serve until a signal ends the process."""
+    allow_modules(modules)
+    asyncio.run(serve(listener, context))
+
+
+async def _serve_parent(sock: socket.socket, descriptors: socket.socket | None = None) -> None:
+    allow_modules(None)
+    reason = await Session(current_loop(), sock, descriptors).ended
+    is_clean = isinstance(reason, UnavailableError)
+    if not is_clean:
+        print(f"repertory worker: {reason}", file=sys.stderr)
+    os._exit(0 if is_clean else 1)  # A kernel may still be running, in code that exit would unload.
+
+
+def _main(inherited: str, role: str, *modules: str) -> None:
+    # A handler, unlike SIG_IGN, is not handed down to the programs that kernels start.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    descriptors = [int(descriptor) for descriptor in inherited.split(",")]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    import_modules(modules)
+    if role == "parent":
+        asyncio.run(_serve_parent(*[socket.socket(fileno=number) for number in descriptors]))
+    else:
+        listener, credentials = descriptors
+        context = load_credentials(f"/dev/fd/{credentials}", server=True)
+        os.close(credentials)
+        serve_clients(socket.socket(fileno=listener), context, modules)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
