@@ -1,0 +1,120 @@
+"""Groups statements into nests, last first, so that each joins the first nest that reads it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from repertory.executors.native.nests import make_nests
+from repertory.executors.native.primitives import PRIMITIVES
+from repertory.executors.native.steps import Compound, Item, Statement
+from repertory.executors.native.target import Target
+from repertory.executors.native.views import Buffer, View
+from repertory.mailbox.breathing import breathe
+
+# LLVM's time grows faster than a function's length, and each view takes a register.
+_MAX_WEIGHT = 160
+_MAX_VIEWS = 24
+_NEIGHBOURS = 4
+
+
+def _reshaped(statement: Statement, shape: Sequence[int]) -> Statement | None:
+    if statement.target.shape == shape:
+        return statement
+    views: list[Any] = [view.reshape(shape) for view in (*statement.operands, statement.target)]
+    return None if None in views else statement.with_views(views[:-1], views[-1])
+
+
+def _reduced_axes(statement: Statement) -> list[bool]:
+    return [stride == 0 for stride in statement.target.strides]
+
+
+class _Group:
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []  # The last comes first.
+        self._sources: set[View] = set()
+        self._weight = 0.0
+
+    def admit(self, statement: Statement) -> bool:
+        """Put a statement in front, if each of its results is used only where it is computed."""
+        if self.statements:
+            shape = self.statements[0].target.shape
+            if statement.target.size != self.statements[0].target.size or self._is_full():
+                return False
+            members: list[Any] = self.statements
+            if (fitted := _reshaped(statement, shape)) is None:
+                fitted = statement
+                members = [_reshaped(member, statement.target.shape) for member in members]
+            if None in members or not all(_can_precede(fitted, member) for member in members):
+                return False
+            if members is not self.statements:
+                self.statements = members
+                self._sources = {view for member in members for view in member.operands}
+                self._sources -= {member.target for member in members}
+            statement = fitted
+        self.statements.append(statement)
+        self._sources.discard(statement.target)
+        self._sources.update(view for view in statement.operands if not view.is_number)
+        primitive = PRIMITIVES.get(statement.primitive)
+        self._weight += max(1, min(primitive.cycles if primitive else 8, 20))
+        return True
+
+    def _is_full(self) -> bool:
+        return self._weight >= _MAX_WEIGHT or len(self._sources) >= _MAX_VIEWS
+
+
+def _can_precede(first: Statement, second: Statement) -> bool:
+    target = first.target
+    if first.reduces and second.reduces and _reduced_axes(first) != _reduced_axes(second):
+        return False
+    for position, view in enumerate(second.operands):
+        is_table = position == 0 and second.primitive == "gather"
+        if view.buffer is target.buffer and (view != target or first.reduces or is_table):
+            return False
+    is_shift = any(b is target.buffer for a in second.accesses for b, _ in a.view.shifts)
+    return not is_shift and second.target.buffer is not target.buffer
+
+
+def fuse(block: list[Any], needed: Collection[Buffer], target: Target) -> None:
+    """`needed` holds the buffers that are read after the block. Unread results are dropped."""
+    slots: list[_Group | Item] = []  # The last comes first.
+    users: defaultdict[Buffer, list[int]] = defaultdict(list)
+    read: set[Buffer] = set(needed)
+    for item in reversed(block):
+        breathe()
+        if not isinstance(item, Compound) and not item.may_fail and read.isdisjoint(item.writes()):
+            continue
+        if isinstance(item, Compound):
+            _fuse_inside(item, target)
+        number = _join(item, slots, users) if isinstance(item, Statement) else None
+        if number is None:
+            number = len(slots)
+            slots.append(item)
+        read.update(item.reads())
+        for buffer in item.buffers():
+            users[buffer].append(number)
+    block.clear()
+    for number, slot in reversed(list(enumerate(slots))):
+        if not isinstance(slot, _Group):
+            block.append(slot)
+            continue
+        written = [statement.target.buffer for statement in slot.statements]
+        stored = {b for b in written if b in needed or any(user != number for user in users[b])}
+        block += make_nests(slot.statements[::-1], stored, target)
+
+
+def _fuse_inside(compound: Compound, target: Target) -> None:
+    for block in compound.blocks:
+        fuse(block, {compound.test, *compound.results}, target)
+
+
+def _join(statement: Statement, slots: list[Any], users: dict[Buffer, list[int]]) -> int:
+    first_user = max(users[statement.target.buffer], default=-1)
+    nearby = range(max(first_user + 1, len(slots) - _NEIGHBOURS), len(slots))
+    for number in [first_user, *nearby] if first_user >= 0 else nearby:
+        if isinstance(slots[number], _Group) and slots[number].admit(statement):
+            return number
+    slots.append(_Group())
+    slots[-1].admit(statement)
+    return len(slots) - 1

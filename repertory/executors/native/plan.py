@@ -1,0 +1,168 @@
+"""Lowers graph nodes to statements and steps, by one rule for each op.
+
+A rule makes new buffers and fills them. Once anything has read a buffer, nothing writes to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from repertory.executors.native.primitives import PRIMITIVES
+from repertory.executors.native.steps import Item, Move, Statement
+from repertory.executors.native.target import Target
+from repertory.executors.native.views import Buffer, View, whole
+from repertory.graph.graph import Edge, Graph, Node
+from repertory.graph.tensors import BOOL, FLOAT32, FLOAT64, INT64, INTEGER, Array, DType, TensorSpec
+from repertory.mailbox.breathing import breathe
+
+DTYPES = INTEGER | {BOOL, FLOAT32, FLOAT64}
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+RULES: dict[str, Callable[..., Any]] = {}
+VIEW_OPS: set[str] = set()
+
+
+class UnsupportedError(Exception):
+    """A rule raises this to leave a node to its NumPy kernel."""
+
+
+def rule(names: str, *, is_view: bool = False) -> Callable[[Rule], Rule]:
+    """Register `lower(plan, node, *views)`, which takes and gives views as a kernel does arrays.
+
+    It is first tried on a plan that is thrown away. `is_view` says that NumPy does no work either.
+    """
+
+    def decorate(lower: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), lower))
+        VIEW_OPS.update(names.split() if is_view else ())
+        return lower
+
+    return decorate
+
+
+def is_plain(spec: Any) -> bool:
+    return spec.dtype in DTYPES and spec.is_static and 0 not in spec.shape
+
+
+def shape_of(node: Node, slot: int = 0) -> Any:
+    return node.specs[slot].shape
+
+
+def require_known(view: View) -> Array:
+    if (array := view.known()) is None:
+        raise UnsupportedError
+    return array
+
+
+class Plan:
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target = target
+        self.threads = threads
+        self.items: list[Any] = []
+
+    def add(self, item: Item) -> None:
+        self.items.append(item)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[list[Any]]:
+        """Collect items apart, for a loop or a branch."""
+        outer, self.items = self.items, []
+        yield self.items
+        self.items = outer
+
+    def new(self, dtype: DType, shape: Sequence[int]) -> View:
+        return whole(Buffer(dtype, math.prod(shape)), shape)
+
+    def new_like(self, spec: TensorSpec) -> View:
+        if not is_plain(spec):
+            raise UnsupportedError
+        shape: Any = spec.shape
+        return self.new(spec.dtype, shape)
+
+    def constant(self, value: Any, dtype: DType | None = None) -> View:
+        array = np.asarray(value, dtype)
+        if array.dtype not in DTYPES or not array.size:
+            raise UnsupportedError
+        return self.derived(array.dtype, array.shape, lambda: array)
+
+    def derived(self, dtype: DType, shape: Sequence[int], make: Callable[[], Array]) -> View:
+        """A constant that is costly to make, such as packed weights. A trial does not make it."""
+        contents = functools.cache(lambda: np.require(make(), dtype, ["C", "A"]))
+        return whole(Buffer(dtype, math.prod(shape), contents), shape)
+
+    def compute(self, primitive: str, *operands: Any, dtype: DType | None = None) -> View:
+        """Operands broadcast. Numbers, and by default the result, take the last view's dtype."""
+        common = [operand for operand in operands if isinstance(operand, View)][-1].dtype
+        views = [x if isinstance(x, View) else self.constant(x, common) for x in operands]
+        shapes = {view.shape for view in views} - {()}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        target = self.new(common if dtype is None else dtype, shape)
+        statement = Statement(primitive, [view.broadcast(shape) for view in views], target)
+        if primitive in PRIMITIVES and PRIMITIVES[primitive].fails is not None:
+            is_safe_divisor = primitive != "check index" and _is_positive(views[-1])
+            statement.may_fail = common.kind != "f" and not is_safe_divisor
+        self.add(statement)
+        return target
+
+    def reduce(self, primitive: str, x: View, axes: Sequence[int]) -> View:
+        """The result keeps those axes, with size 1."""
+        total = self.new(x.dtype, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+        self.add(Statement(primitive, [x], total.broadcast(x.shape), reduces=True))
+        return total
+
+    def write(self, target: View, source: View) -> None:
+        self.add(Statement("Cast", [source.broadcast(target.shape)], target))
+
+    def contiguous(self, view: View) -> View:
+        return view if view.is_contiguous else self.compute("Cast", view)
+
+    def reshape(self, view: View, shape: Sequence[int]) -> View:
+        shape = tuple(shape)
+        return view.reshape(shape) or whole(self.compute("Cast", view).buffer, shape)
+
+    def buffer_of(self, view: View) -> Buffer:
+        """A buffer that holds just this view's elements, in order."""
+        return (view if view.is_whole else self.compute("Cast", view)).buffer
+
+    def copy_of(self, view: View) -> View:
+        """A copy to write to. It costs nothing if the original is not needed again."""
+        copy = self.new(view.dtype, view.shape)
+        self.add(Move(self.buffer_of(view), copy.buffer))
+        return copy
+
+    def checked_index(self, index: View, count: int, *, wraps: bool = False) -> View:
+        """As int64. An index outside `range(count)` fails the run, and is 0 until that is seen."""
+        if wraps:
+            index = self.compute("Cast", index, dtype=INT64)
+            is_negative = self.compute("Less", index, 0, dtype=BOOL)
+            index = self.compute(
+                "SelectV2", is_negative, self.compute("AddV2", index, count), index
+            )
+        return self.compute("check index", self.compute("Cast", index, dtype=INT64), count)
+
+    def lower_node(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        breathe()
+        if node.kind not in RULES or not all(map(is_plain, node.specs)):
+            raise UnsupportedError
+        results = RULES[node.kind](self, node, *node.op.group(inputs))
+        views: Sequence[View] = node.op.flatten(results)
+        if [(view.dtype, view.shape) for view in views] != [spec[:2] for spec in node.specs]:
+            raise UnsupportedError  # Trusting a wrong shape would mean touching wrong memory.
+        return views
+
+    def lower_graph(self, graph: Graph, inputs: Sequence[View]) -> list[View]:
+        views = {Edge(node.name): x for node, x in zip(graph.arguments, inputs, strict=True)}
+        for node in graph.body:
+            results = self.lower_node(node, [views[edge] for edge in node.inputs])
+            views.update(zip(node.outputs, results, strict=True))
+        return [views[edge] for edge in graph.outputs]
+
+
+def _is_positive(view: View) -> bool:
+    return view.is_number and bool(require_known(view).flat[0] > 0)

@@ -1,0 +1,171 @@
+"""Threads that help whoever is running a large stage. They are native, and never take the GIL.
+
+There is one job at a time; a caller that finds the pool busy works alone. Threads take chunks from
+a counter, so one that is late or absent costs nothing. A helper starts when first wanted, spins
+briefly after each job, then sleeps, and ends when it has slept for a second.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import time
+from typing import Any
+
+from repertory.executors.native.ir import BYTE, POINTER, Code, Index, Module, Register, Variable
+from repertory.executors.native.jit import Library
+from repertory.executors.native.support import Word, call_api, permanent_memory
+from repertory.executors.native.target import MAX_THREADS, find_target
+from repertory.graph.tensors import INT32, INT64
+
+NO_DEADLINE = 2**63 - 1
+_SPIN_NANOSECONDS = 150_000
+_LINGER_MICROSECONDS = 1_000_000
+
+# The pool's words. Those that different threads write have a cache line each.
+_OWNED, _SERIAL, _INSIDE, _JOB, _HELPERS = 0, 8, 16, 24, 32
+_WORDS = _HELPERS + 8 * MAX_THREADS
+_OPEN = 1 << 32  # Added to the count of helpers inside while they may still join.
+_ABSENT, _AWAKE, _ASLEEP = range(3)  # A helper's first word. Its second is the lock it sleeps on.
+# A job's words, which are the parameters of `share`.
+_FUNCTION, _CONTEXT, _SCRATCH, _SCRATCH_BYTES, _NEXT, _END, _CHUNK, _DEADLINE, _THREADS = range(9)
+
+
+def now(code: Code) -> Any:
+    """Nanoseconds on a monotonic clock."""
+    moment = code.allocate("[2 x i64]")
+    code.call("clock_gettime", [code.constant(time.CLOCK_MONOTONIC, INT32), moment], INT32)
+    return code.load(moment, INT64) * 10**9 + code.load(moment, INT64, 1)
+
+
+def share(code: Code, *job: Index) -> Any:
+    """Call `function(context, scratch, begin, end)` on chunks of rows, until done or out of time.
+
+    `job` is: function, context, scratch, its bytes a thread, first row, end, rows a chunk, deadline
+    and threads. This gives the first row that was not done.
+    """
+    return code.call(_pool()[0], [code.index(word).convert(INT64) for word in job], INT64)
+
+
+def helper_count() -> int:
+    words = (ctypes.c_int64 * _WORDS).from_address(_pool()[1])
+    return sum(state != _ABSENT for state in words[_HELPERS::8])
+
+
+@functools.cache
+def _pool() -> tuple[int, int]:
+    state = permanent_memory(8 * _WORDS)
+    os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 8 * _WORDS))
+    module = Module(find_target())
+    work = _define_work(module)
+    _define_share(module, state, work, _define_helper(module, state, work))
+    return Library(module, ["share"], permanent=True).addresses["share"], state
+
+
+def _define_work(module: Module) -> str:
+    code = Code(module, [POINTER, INT64])
+    job, thread = code.parameters
+    function, context, scratch = (
+        code.load(job, POINTER, i) for i in (_FUNCTION, _CONTEXT, _SCRATCH)
+    )
+    end, chunk, deadline = (code.load(job, INT64, i) for i in (_END, _CHUNK, _DEADLINE))
+    scratch = code.offset(scratch, BYTE, code.load(job, INT64, _SCRATCH_BYTES) * thread)
+    with code.repeat() as done:
+        begin = Word(code, job, _NEXT).update("add", chunk)
+        code.jump_if(begin >= end, done)
+        code.call(function, [context, scratch, begin, (begin + chunk).at_most(end)])
+        with code.when(deadline.differs(NO_DEADLINE)):
+            code.jump_if(now(code) > deadline, done)
+    return module.define(code)
+
+
+def _relax(code: Code, turns: Variable) -> None:
+    """One turn of a spin. It often offers the processor, which the awaited thread may need."""
+    turns.set(turns.get() + 1)
+    if code.target.triple.startswith("x86_64"):
+        code.call("llvm.x86.sse2.pause", [])
+    with code.when((turns.get() & 63).equals(0)):
+        code.call("sched_yield", [], INT32)
+
+
+def _define_helper(module: Module, state: int, work: str) -> str:
+    code = Code(module, [INT64])
+    (thread,) = code.parameters
+    serial, inside = Word(code, state, _SERIAL), Word(code, state, _INSIDE)
+    turns = Variable(code.index(0))
+    with code.repeat():
+        seen = serial.get()
+        with code.repeat() as finished:
+            count = inside.get()
+            code.jump_if(count < _OPEN, finished)
+            with code.when(inside.replace(count, count + 1)):
+                job = Word(code, state, _JOB).get().convert(POINTER)
+                with code.when(thread < code.load(job, INT64, _THREADS)):
+                    code.call(work, [job, thread])
+                inside.update("sub", 1)
+                code.jump(finished)
+        tired = now(code) + _SPIN_NANOSECONDS
+        with code.repeat() as wanted:
+            code.jump_if(serial.get().differs(seen), wanted)
+            _relax(code, turns)
+            with code.when(now(code) > tired):
+                _sleep(code, state, thread)
+                code.jump(wanted)
+    return module.define(code)
+
+
+def _sleep(code: Code, state: int, thread: Register) -> None:
+    """Whoever changes the status from asleep to awake releases the lock, once."""
+    status = Word(code, state, thread * 8 + _HELPERS)
+    lock = Word(code, state, thread * 8 + (_HELPERS + 1)).get()
+    status.set(_ASLEEP)
+    with code.repeat() as woken:
+        waiting = [lock, _LINGER_MICROSECONDS, code.constant(0, INT32)]
+        code.jump_if(call_api(code, "PyThread_acquire_lock_timed", waiting, INT32).equals(1), woken)
+        with code.when(status.replace(_ASLEEP, _ABSENT)):
+            code.leave()
+
+
+def _define_share(module: Module, state: int, work: str, helper: str) -> None:
+    code = Code(module, [INT64] * 9, INT64)
+    job = code.allocate("[9 x i64]")
+    for number, word in enumerate(code.parameters):
+        code.store(word, job, number)
+    threads, end = code.parameters[_THREADS], code.parameters[_END]
+    owned, inside = Word(code, state, _OWNED), Word(code, state, _INSIDE)
+    finished = code.label()
+    with code.when(threads > 1), code.when(owned.replace(0, 1)):
+        Word(code, state, _JOB).set(job.convert(INT64))
+        inside.set(_OPEN)
+        Word(code, state, _SERIAL).update("add", 1)
+        with code.loop(1, threads) as thread:
+            _wake(code, state, thread, helper)
+        code.call(work, [job, 0])
+        inside.update("sub", _OPEN)
+        turns = Variable(code.index(0))
+        with code.repeat() as alone:
+            code.jump_if(inside.get().equals(0), alone)
+            _relax(code, turns)
+        owned.set(0)
+        code.jump(finished)
+    code.call(work, [job, 0])
+    code.place(finished)
+    code.leave(code.load(job, INT64, _NEXT).at_most(end))
+    module.define(code, export="share")
+
+
+def _wake(code: Code, state: int, thread: Register, helper: str) -> None:
+    status = Word(code, state, thread * 8 + _HELPERS)
+    lock = Word(code, state, thread * 8 + (_HELPERS + 1))
+    with code.when(status.replace(_ASLEEP, _AWAKE)):
+        call_api(code, "PyThread_release_lock", [lock.get()])
+    with code.when(status.get().equals(_ABSENT)):
+        with code.when(lock.get().equals(0)):
+            lock.set(call_api(code, "PyThread_allocate_lock", [], INT64))
+        with code.when(lock.get().differs(0)):
+            call_api(code, "PyThread_acquire_lock", [lock.get(), code.constant(0, INT32)], INT32)
+            status.set(_AWAKE)
+            start = [code.address_of(helper), thread]
+            with code.when(call_api(code, "PyThread_start_new_thread", start, INT64).equals(-1)):
+                status.set(_ABSENT)

@@ -1,0 +1,239 @@
+"""What each elementwise op does to a vector. The results are those of the op's NumPy kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from repertory.executors.native import transcendental
+from repertory.executors.native.ir import Register, Variable
+from repertory.graph.tensors import BOOL, FLOAT64, INT32, INT64, DType
+
+
+class Primitive(NamedTuple):
+    apply: Callable[..., Any]
+    cycles: float = 0.5  # For each vector register.
+    fails: Callable[..., Any] | None = None
+    """Gives the lanes in which integer operands are an error. `apply` is still safe on them."""
+    is_scalar: bool = False  # It calls the C library, so NumPy may be quicker on large arrays.
+
+
+def _by_kind(floats: Any, integers: Any, booleans: Any = None) -> Callable[..., Any]:
+    def apply(x: Register, *others: Register) -> Any:
+        chosen = {"f": floats, "b": booleans or integers}.get(x.dtype.kind, integers)
+        return chosen(x, *others)
+
+    return apply
+
+
+def _intrinsic(name: str) -> Callable[..., Any]:
+    return lambda x: x.intrinsic(name)
+
+
+def _same(x: Register) -> Register:
+    return x
+
+
+def _extreme(beats: Any, is_beaten: Any) -> Callable[..., Any]:
+    """NaN wins, and the second operand wins a tie."""
+
+    def apply(x: Register, y: Register) -> Any:
+        if y.known is not None and not math.isnan(y.known):
+            return is_beaten(x, y).select(y, x)
+        return x.differs(x).select(x, beats(x, y).select(x, y))
+
+    return apply
+
+
+def _integer_abs(x: Register) -> Any:
+    return (x < 0).select(-x, x)
+
+
+def _sign(x: Register) -> Any:
+    return (x > 0).select(1, (x < 0).select(-1, x.equals(0).select(0, x)))
+
+
+def _safe_divisor(y: Register) -> Any:
+    """Dividing by 0 traps, and so does dividing the least integer by -1."""
+    traps = y.equals(0) | y.equals(-1) if y.dtype.kind == "i" else y.equals(0)
+    return traps.select(1, y)
+
+
+def _quotient(x: Register, y: Register) -> Any:
+    quotient = x / _safe_divisor(y)
+    return y.equals(-1).select(-x, quotient) if y.dtype.kind == "i" else quotient
+
+
+def _remainder(x: Register, y: Register) -> Any:
+    return x % (y if x.dtype.kind == "f" else _safe_divisor(y))
+
+
+def _has_other_sign(remainder: Register, y: Register) -> Any:
+    return remainder.differs(0) & ((remainder < 0) ^ (y < 0))
+
+
+def _floor_quotient(x: Register, y: Register) -> Any:
+    return _quotient(x, y) - _has_other_sign(_remainder(x, y), y).convert(x.dtype)
+
+
+def _floor_remainder(x: Register, y: Register) -> Any:
+    remainder = _remainder(x, y)
+    moved = _has_other_sign(remainder, y).select(remainder + y, remainder)
+    if x.dtype.kind != "f":
+        return moved
+    return remainder.equals(0).select(x.like(0).intrinsic("copysign", y), moved)
+
+
+def _divides_by_zero(x: Register, y: Register) -> Any:
+    return y.equals(0)
+
+
+def _integer_power(x: Register, y: Register) -> Any:
+    if y.known is not None and y.known >= 0:
+        return _repeated_product(x, int(y.known))
+    result, base, exponent = Variable(x.like(1)), Variable(x), Variable(y.at_least(0))
+    with x.code.repeat() as done:
+        x.code.jump_if(~exponent.get().differs(0).any(), done)
+        result.set(result.get() * (exponent.get() & 1).differs(0).select(base.get(), 1))
+        base.set(base.get() * base.get())
+        exponent.set(exponent.get() >> 1)
+    return result.get()
+
+
+def _repeated_product(x: Register, count: int) -> Any:
+    if count < 2:
+        return x if count else x.like(1)
+    root = _repeated_product(x, count // 2)
+    return root * root * x if count % 2 else root * root
+
+
+def _float_power(x: Register, y: Register) -> Any:
+    if y.known in (0, 1, 2, 3, 4):
+        return _repeated_product(x, int(y.known))
+    if y.known == 0.5:  # NumPy takes this short cut too, which differs at -0 and -inf.
+        return x.intrinsic("sqrt")
+    return 1 / x if y.known == -1 else transcendental.power(x, y)
+
+
+def _shift_count(y: Register) -> Register:
+    return y.at_least(0).at_most(8 * y.dtype.itemsize - 1)
+
+
+def cast(x: Register, dtype: DType) -> Any:
+    """A float that is out of range gives what this processor's own conversion gives."""
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.convert(dtype)
+    if not x.code.target.triple.startswith("x86_64"):
+        wide = np.dtype(f"{dtype.kind}{max(dtype.itemsize, 4)}")
+        name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat"
+        suffix = x.code.constant(0, wide, x.lanes).suffix
+        return x.code.call(f"{name}.{suffix}.{x.suffix}", [x], wide, x.lanes).convert(dtype)
+    if dtype == np.uint64:
+        high = cast(x - 2.0**63, INT64) ^ -(2**63)
+        return (x >= 2.0**63).select(high, cast(x, INT64)).convert(dtype)
+    wide = INT64 if dtype in (INT64, np.uint32) else INT32
+    least = np.iinfo(wide).min
+    fits = x.intrinsic("fabs") < -float(least)
+    return fits.select(x.convert(wide), least).convert(dtype)
+
+
+def _is_outside(index: Register, count: Register) -> Any:
+    return (index < 0) | (index >= count)
+
+
+def _from_c_library(name: str) -> Primitive:
+    return Primitive(functools.partial(transcendental.from_c_library, name), 400, is_scalar=True)
+
+
+def _never(x: Register) -> Register:
+    return x.code.constant(False, BOOL, x.lanes)
+
+
+def _is_finite(x: Register) -> Any:
+    return x.intrinsic("fabs") < math.inf
+
+
+_ADD = Primitive(_by_kind(operator.add, operator.add, operator.or_))
+
+# A result is converted to its target's dtype, so Cast has nothing else to do.
+PRIMITIVES: dict[str, Primitive] = {
+    "Cast": Primitive(_same, 0.25),
+    "Add": _ADD,
+    "AddV2": _ADD,
+    "Sub": Primitive(operator.sub),
+    "Mul": Primitive(operator.mul),
+    "RealDiv": Primitive(operator.truediv, 5),
+    "Neg": Primitive(operator.neg),
+    "Abs": Primitive(_by_kind(_intrinsic("fabs"), _integer_abs, _same)),
+    "Sign": Primitive(_sign, 2),
+    "Maximum": Primitive(_extreme(operator.gt, operator.le), 1),
+    "Minimum": Primitive(_extreme(operator.lt, operator.ge), 1),
+    "Floor": Primitive(_by_kind(_intrinsic("floor"), _same)),
+    "Ceil": Primitive(_by_kind(_intrinsic("ceil"), _same)),
+    "Round": Primitive(_by_kind(_intrinsic("rint"), _same)),
+    "Sqrt": Primitive(_intrinsic("sqrt"), 7),
+    "Exp": Primitive(transcendental.exp, 8),
+    "Expm1": Primitive(transcendental.expm1, 9),
+    "Log": Primitive(transcendental.log, 12),
+    "Log1p": Primitive(transcendental.log1p, 16),
+    "Tanh": Primitive(transcendental.tanh, 10),
+    "Sigmoid": Primitive(transcendental.sigmoid, 11),
+    "Erf": Primitive(transcendental.erf, 18),
+    "Erfc": Primitive(transcendental.erfc, 24),
+    "Sin": Primitive(transcendental.sin, 12),
+    "Cos": Primitive(transcendental.cos, 12),
+    "Pow": Primitive(_by_kind(_float_power, _integer_power), 50, lambda x, y: y < 0),
+    "FloorDiv": Primitive(
+        _by_kind(lambda x, y: (x / y).intrinsic("floor"), _floor_quotient), 40, _divides_by_zero
+    ),
+    "TruncateDiv": Primitive(
+        _by_kind(lambda x, y: (x / y).intrinsic("trunc"), _quotient), 40, _divides_by_zero
+    ),
+    "FloorMod": Primitive(_floor_remainder, 100, _divides_by_zero),
+    "TruncateMod": Primitive(_remainder, 100, _divides_by_zero),
+    "Equal": Primitive(lambda x, y: x.equals(y)),
+    "NotEqual": Primitive(lambda x, y: x.differs(y)),
+    "Less": Primitive(operator.lt),
+    "LessEqual": Primitive(operator.le),
+    "Greater": Primitive(operator.gt),
+    "GreaterEqual": Primitive(operator.ge),
+    "LogicalAnd": Primitive(operator.and_),
+    "LogicalOr": Primitive(operator.or_),
+    "LogicalNot": Primitive(operator.invert),
+    "BitwiseAnd": Primitive(operator.and_),
+    "BitwiseOr": Primitive(operator.or_),
+    "BitwiseXor": Primitive(operator.xor),
+    "Invert": Primitive(operator.invert),
+    "LeftShift": Primitive(lambda x, y: x << _shift_count(y), 1),
+    "RightShift": Primitive(lambda x, y: x >> _shift_count(y), 1),
+    "PopulationCount": Primitive(_intrinsic("ctpop"), 4),
+    "IsNan": Primitive(lambda x: x.differs(x)),
+    "IsInf": Primitive(_by_kind(lambda x: x.intrinsic("fabs").equals(math.inf), _never)),
+    "IsFinite": Primitive(_by_kind(_is_finite, lambda x: ~_never(x))),
+    "SelectV2": Primitive(Register.select, 1),
+    # These two are not ops: an index that is safe to use, and a failure unless the operand is 1.
+    "check index": Primitive(lambda i, count: _is_outside(i, count).select(0, i), 2, _is_outside),
+    "require": Primitive(_same, 1, lambda x: x.equals(0)),
+}
+PRIMITIVES |= {
+    name: _from_c_library(name.lower())
+    for name in ("Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+}
+
+
+def identity_of(primitive: str, dtype: DType) -> Any:
+    """The operand that leaves a reduction's total as it was."""
+    if primitive in ("Maximum", "Minimum") and dtype != BOOL:
+        limits = np.iinfo(dtype) if dtype.kind != "f" else None
+        least, greatest = (limits.min, limits.max) if limits else (-math.inf, math.inf)
+        return least if primitive == "Maximum" else greatest
+    return int(primitive in ("Mul", "LogicalAnd", "Minimum"))
+
+
+def long_total_dtype(primitive: str, dtype: DType) -> DType:
+    return FLOAT64 if primitive == "AddV2" and dtype.kind == "f" else dtype

@@ -1,0 +1,90 @@
+"""Ops that read or write at positions known only at run time. Every position is checked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from repertory.executors.native.plan import Plan, UnsupportedError, require_known, rule, shape_of
+from repertory.executors.native.views import View
+from repertory.graph.graph import Node
+from repertory.graph.tensors import BOOL, INT64
+from repertory.kernels.gathering import gather_plan
+
+
+def _at(plan: Plan, x: View, axis: int, index: View, *, wraps: bool = False) -> View:
+    if index.size != 1:
+        raise UnsupportedError
+    return x.shifted(axis, plan.checked_index(index, x.shape[axis], wraps=wraps)).without(axis)
+
+
+@rule("_Index", is_view=True)
+def _index(plan: Plan, node: Node, x: View, index: View) -> View:
+    return _at(plan, x, node.attrs["axis"] % len(x.shape), index, wraps=True)
+
+
+@rule("_Row", is_view=True)
+def _row(plan: Plan, node: Node, x: View, index: View) -> View:
+    return _at(plan, x, 0, index)
+
+
+@rule("_SetRow")
+def _set_row(plan: Plan, node: Node, x: View, index: View, item: View) -> View:
+    if item.shape != x.shape[1:]:
+        raise UnsupportedError
+    result = plan.copy_of(x)
+    plan.write(_at(plan, result, 0, index), item)
+    return result
+
+
+@rule("_DynamicSlice", is_view=True)
+def _dynamic_slice(plan: Plan, node: Node, x: View, begin: View) -> View:
+    if begin.shape != (len(x.shape),):
+        raise UnsupportedError
+    for axis, count in enumerate(shape_of(node)):
+        if count > x.shape[axis]:
+            raise UnsupportedError
+        start = plan.checked_index(begin.slice(0, axis, 1), x.shape[axis] - count + 1)
+        x = x.shifted(axis, start).slice(axis, 0, count)
+    return x
+
+
+@rule("GatherV2")
+def _gather(plan: Plan, node: Node, x: View, indices: View, axis_view: View) -> View:
+    wanted = require_known(axis_view).item() % len(x.shape)
+    axis, batch, shape = gather_plan(x.shape, indices.shape, wanted, node.attrs["batch_dims"])
+    if indices.size == 1:
+        return plan.reshape(_at(plan, x, axis, indices), shape)
+    positions = plan.compute("Mul", plan.checked_index(indices, x.shape[axis]), x.strides[axis])
+    added, after = len(indices.shape) - batch, len(x.shape) - axis - 1
+    table = x.restrided(shape, (*x.strides[:axis], *[0] * added, *x.strides[axis + 1 :]))
+    spread = (*indices.shape[:batch], *[1] * (axis - batch), *indices.shape[batch:], *[1] * after)
+    return plan.compute("gather", table, plan.reshape(positions, spread), dtype=x.dtype)
+
+
+def _components(indices: View, node: Node) -> list[View]:
+    """The index along each axis, from a tensor of index vectors."""
+    if node.attrs.get("bad_indices_policy") == "IGNORE":
+        raise UnsupportedError
+    last = len(indices.shape) - 1
+    return [indices.slice(last, axis, 1).without(last) for axis in range(indices.shape[-1])]
+
+
+@rule("GatherNd")
+def _gather_by_vectors(plan: Plan, node: Node, x: View, indices: View) -> View:
+    positions: Any = plan.constant(0, INT64)
+    for axis, index in enumerate(_components(indices, node)):
+        distance = plan.compute("Mul", plan.checked_index(index, x.shape[axis]), x.strides[axis])
+        positions = plan.compute("AddV2", positions, distance)
+    kept = x.strides[indices.shape[-1] :]
+    table = x.restrided(shape_of(node), (*[0] * len(positions.shape), *kept))
+    positions = plan.reshape(positions, (*positions.shape, *[1] * len(kept)))
+    return plan.compute("gather", table, positions, dtype=x.dtype)
+
+
+@rule("_LabelMask")
+def _label_mask(plan: Plan, node: Node, logits: View, labels: View) -> View:
+    rows, classes = logits.shape
+    column = plan.reshape(plan.checked_index(labels, classes), (rows, 1))
+    return plan.compute("Equal", column, plan.constant(np.arange(classes), INT64), dtype=BOOL)

@@ -1,0 +1,112 @@
+"""Ops that only rearrange elements, in ways that are known beforehand."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from repertory.executors.native.plan import Plan, UnsupportedError, require_known, rule, shape_of
+from repertory.executors.native.views import View
+from repertory.graph.graph import Node
+
+_MAX_PIECES = 256
+
+
+@rule("Const", is_view=True)
+def _constant(plan: Plan, node: Node) -> View:
+    return plan.constant(node.attrs["value"])
+
+
+@rule("Reshape ExpandDims Squeeze Identity", is_view=True)
+def _reshape(plan: Plan, node: Node, x: View, *sizes: View) -> View:
+    for view in sizes:
+        require_known(view)
+    return plan.reshape(x, shape_of(node))
+
+
+@rule("Transpose", is_view=True)
+def _transpose(plan: Plan, node: Node, x: View, order: View) -> View:
+    return x.transpose(require_known(order).tolist())
+
+
+@rule("BroadcastTo", is_view=True)
+def _broadcast(plan: Plan, node: Node, x: View, sizes: View) -> View:
+    return x.broadcast(shape_of(node))
+
+
+def _window(node: Node, x: View) -> Any:
+    bounds = zip(node.attrs["start"], node.attrs["size"], node.attrs["step"], strict=True)
+    for axis, (start, count, step) in enumerate(bounds):
+        ends = (start, start + (count - 1) * step)
+        if not count or min(ends) < 0 or max(ends) >= x.shape[axis]:
+            raise UnsupportedError
+        x = x.slice(axis, start, count, step)
+    return x.reshape(node.attrs["shape"])
+
+
+@rule("_Slice", is_view=True)
+def _slice(plan: Plan, node: Node, x: View) -> Any:
+    return _window(node, x)
+
+
+@rule("_SliceUpdate")
+def _update_slice(plan: Plan, node: Node, x: View, value: View) -> View:
+    result = plan.copy_of(x)
+    window = _window(node, result)
+    plan.write(
+        window, plan.reshape(value, value.shape[-len(window.shape) :] if window.shape else ())
+    )
+    return result
+
+
+def _join(plan: Plan, node: Node, pieces: list[View], axis: int) -> View:
+    if len(pieces) > _MAX_PIECES:
+        raise UnsupportedError
+    result, start = plan.new_like(node.specs[0]), 0
+    for piece in pieces:
+        plan.write(result.slice(axis, start, piece.shape[axis]), piece)
+        start += piece.shape[axis]
+    return result
+
+
+@rule("ConcatV2")
+def _concatenate(plan: Plan, node: Node, pieces: list[View], axis: View) -> View:
+    return _join(plan, node, pieces, require_known(axis).item())
+
+
+@rule("Pack")
+def _stack(plan: Plan, node: Node, pieces: list[View]) -> View:
+    shape = list(shape_of(node))
+    shape[node.attrs["axis"]] = 1
+    return _join(plan, node, [plan.reshape(x, shape) for x in pieces], node.attrs["axis"])
+
+
+@rule("PadV2")
+def _pad(plan: Plan, node: Node, x: View, paddings: View, value: View) -> View:
+    inner = result = plan.new_like(node.specs[0])
+    for axis, (before, after) in enumerate(require_known(paddings).tolist()):
+        for start, count in (0, before), (before + x.shape[axis], after):
+            if count:
+                plan.write(inner.slice(axis, start, count), value)
+        inner = inner.slice(axis, before, x.shape[axis])
+    plan.write(inner, x)
+    return result
+
+
+@rule("MirrorPad")
+def _mirror_pad(plan: Plan, node: Node, x: View, paddings: View) -> View:
+    edge = int(node.attrs["mode"] == "REFLECT")
+    for axis, (before, after) in enumerate(require_known(paddings).tolist()):
+        if before or after:
+            size = x.shape[axis]
+            padded = plan.new(
+                x.dtype, [*x.shape[:axis], before + size + after, *x.shape[axis + 1 :]]
+            )
+            for start, first, count, step in (
+                (0, edge + before - 1, before, -1),
+                (before, 0, size, 1),
+                (before + size, size - 1 - edge, after, -1),
+            ):
+                if count:
+                    plan.write(padded.slice(axis, start, count), x.slice(axis, first, count, step))
+            x = padded
+    return x
