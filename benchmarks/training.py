@@ -1,0 +1,108 @@
+"""One SGD step of the digits MLP at batch 64, against tf.function and jax.jit, all awaited.
+
+Each contender keeps its weights where it likes; a batch goes in and the loss comes out as NumPy.
+"""
+
+import os
+
+import numpy as np
+
+import repertory as rp
+from benchmarks import harness, workloads
+from benchmarks.harness import against, duration
+
+SIZES = (64, 128, 10)
+RATE = 0.05
+TARGETS = {"tf.function": 2, "tf.function, XLA": 2, "jax.jit": 1}
+WEIGHTS = [array for layer in workloads.mlp_weights(SIZES) for array in layer]
+
+
+def cross_entropy(xp, weights, x, labels):
+    w1, b1, w2, b2 = weights
+    logits = xp.maximum(x @ w1 + b1, 0) @ w2 + b2
+    logits = logits - xp.max(logits, axis=1, keepdims=True)
+    log_probabilities = logits - xp.log(xp.sum(xp.exp(logits), axis=1, keepdims=True))
+    return -xp.mean(xp.sum(labels * log_probabilities, axis=1))
+
+
+def our_step():
+    variables = [rp.Variable(array) for array in WEIGHTS]
+    loss_and_gradients = rp.value_and_grad(lambda *args: cross_entropy(np, *args))
+
+    @rp.function
+    def step(x, labels):
+        loss, gradients = loss_and_gradients([v.read() for v in variables], x, labels)
+        for variable, gradient in zip(variables, gradients, strict=True):
+            variable.assign_add(-RATE * gradient)
+        return loss
+
+    return step
+
+
+def jax_step():
+    import jax
+
+    weights = [jax.numpy.asarray(array) for array in WEIGHTS]
+
+    @jax.jit
+    def update(weights, x, labels):
+        loss, gradients = jax.value_and_grad(cross_entropy, 1)(jax.numpy, weights, x, labels)
+        return loss, [w - RATE * g for w, g in zip(weights, gradients, strict=True)]
+
+    def step(x, labels):
+        loss, weights[:] = update(weights, x, labels)
+        return np.asarray(loss)
+
+    return step
+
+
+def tensorflow_step(xla):
+    import tensorflow as tf
+
+    variables = [tf.Variable(array) for array in WEIGHTS]
+
+    @tf.function(jit_compile=xla, autograph=False)
+    def update(x, labels):
+        w1, b1, w2, b2 = variables
+        with tf.GradientTape() as tape:
+            logits = tf.nn.relu(x @ w1 + b1) @ w2 + b2
+            loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(labels, logits))
+        for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
+            variable.assign_sub(RATE * gradient)
+        return loss
+
+    return lambda x, labels: update(x, labels).numpy()
+
+
+async def measure(loop):
+    x = workloads.floats(64, SIZES[0])
+    labels = np.eye(SIZES[-1], dtype=np.float32)[np.arange(64) % SIZES[-1]]
+    peers = dict(
+        zip(TARGETS, [tensorflow_step(False), tensorflow_step(True), jax_step()], strict=True)
+    )
+    async with rp.open_runtime() as runtime:
+        step = our_step()
+        with rp.run_options(compile_first=True):
+            losses = [await runtime.run(step, x, labels) for _ in range(5)]
+        contenders = {"ours": lambda: runtime.run(step, x, labels)}
+        for name, peer in peers.items():
+            harness.require_agreement(name, [peer(x, labels) for _ in range(5)], losses)
+            contenders[name] = harness.through_threads(loop, peer, x, labels)
+        times = await harness.race(contenders, rounds=11)
+    leads = [
+        f"{duration(times[name])}, {against(times[name] / times['ours'], target)}"
+        for name, target in TARGETS.items()
+    ]
+    harness.print_row(loop, duration(times["ours"]), *leads)
+
+
+def main():
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    print(harness.machine())
+    harness.print_header("Loop", "Ours", *TARGETS)
+    for loop in harness.LOOPS:
+        harness.run_on(loop, measure, loop)
+
+
+if __name__ == "__main__":
+    main()
