@@ -19,6 +19,8 @@ from repertory.runtime.settings import run_options
 
 if TYPE_CHECKING:
     from repertory import testing
+    from repertory.actors.remote.options import WorkerOptions
+    from repertory.actors.remote.ray_cluster import RayCluster
     from repertory.formats.graph_def import load_graph_def
     from repertory.formats.saved_model import load_saved_model
     from repertory.runtime import debug
@@ -38,7 +40,9 @@ __version__ = "0.1.0"
 _LAZY_MODULES = {"debug": "runtime.debug", "random": "tracer.random", "testing": "testing"}
 _LAZY_NAMES = {
     "BlockingRuntime": "runtime.blocking",
+    "RayCluster": "actors.remote.ray_cluster",
     "Variable": "tracer.variable",
+    "WorkerOptions": "actors.remote.options",
     "check_cancelled": "tracer.kernel",
     "cond": "tracer.control_flow",
     "constant": "tracer.constants",
@@ -65,8 +69,10 @@ __all__ = [
     "Handle",
     "InstantiateOptions",
     "Pool",
+    "RayCluster",
     "Runtime",
     "Variable",
+    "WorkerOptions",
     "check_cancelled",
     "cond",
     "constant",

@@ -29,6 +29,8 @@ class Invocation(Call[Any]):
     """Being settled and having stopped are separate: a cancel settles first, a result last."""
 
     __slots__ = ("_on_stop", "_unstopped", "events", "options", "pack", "permit", "scope")
+    borrows_results = False
+    """True for a receiver that only reads the results, which may then alias anything."""
 
     def __init__(
         self,
@@ -83,7 +85,7 @@ class Invocation(Call[Any]):
         self._unstopped -= 1
         if not self._unstopped:
             hooks, self._on_stop = self._on_stop, []
-            self.scope = self.pack = None
+            self.pack = None
             for hook in hooks:
                 hook(self)
 

@@ -117,7 +117,8 @@ class Job:
         if not stack:
             assert self.item is not None and self.plan is not None
             code = self.item.code_for(self.plan, context)
-            self._fix_results = code.fix_results
+            if not (self.call.borrows_results and code.is_trusted):
+                self._fix_results = code.fix_results
             stack.append(code.steps(context, self.args))
         answer, failure = self._answer, None
         if self.awaited is not None:

@@ -32,6 +32,7 @@ class Code:
     ) -> None:
         self.graph = graph
         self.program = program
+        self.is_trusted = trusted
         self.fix_results = result_fixer(graph, trusted=trusted)
         self._context = context
         self._interpreted: Program | None = None

@@ -249,6 +249,7 @@ class Router(Actor):
         entry.root_runs += 1
 
         def stopped(_: Invocation) -> None:
+            call.scope = None
             entry.root_runs -= 1
             if not entry.count:
                 self.tell(_Then(lambda: self.table.collect(entry)))
@@ -375,7 +376,9 @@ class Router(Actor):
 
     @handles(messages.SendTensor)
     def _send_tensor(self, message: messages.SendTensor) -> None:
-        if not message.parent.done():
+        if (
+            not message.parent.done() or message.parent.exception() is None
+        ):  # It may have ended well.
             step, key = self._meeting_point(message.parent, message.key)
             step.rendezvous.send(key, message.tensor)
 

@@ -256,7 +256,7 @@ async def test_a_variable_has_one_home_and_outlives_the_runtime():
         assert await runtime.run(add, 1.0) == 2
         assert await runtime.run(add, 1.0, target=runtime.pool()) == 3
         assert await runtime.clone().run(add, 1.0) == 4
-        with pytest.raises(errors.FailedPreconditionError, match="lives on .*CPU:2"):
+        with pytest.raises(errors.FailedPreconditionError, match=r"lives on .*CPU:2"):
             await runtime.run(add, 1.0, target=CPU[0])
         with pytest.raises(errors.FailedPreconditionError, match="another runtime"):
             await other.run(add, 1.0)
