@@ -14,6 +14,7 @@ from repertory.errors import InvalidArgumentError
 from repertory.graph.op import register
 from repertory.graph.tensors import Array, ArrayNamespace
 from repertory.graph.value import Value, ops
+from repertory.kernels.broadcasting import shape_of
 from repertory.kernels.casts import real_part
 from repertory.kernels.elementwise import cast, conj
 from repertory.kernels.linalg import (
@@ -124,8 +125,6 @@ class Reduced(Lapack):
 
 @register("Qr", "input: T -> q: T, r: T", T=LAPACK_DTYPES)
 class Qr(Lapack):
-    """The gradient needs at least as many rows as columns."""
-
     full_matrices: bool = False
 
     def infer(self, x: Value) -> list[tuple[int, ...]]:
@@ -141,10 +140,16 @@ class Qr(Lapack):
         (dq, dr), (q, r) = dys, ys
         if self.full_matrices:
             q, r = ops._Reduced(q, x), ops._Reduced(r, x)
-        mixed = batch_matmul(r, dr, False, True) - batch_matmul(dq, q, True)
+        # The leading columns alone decide q. Those of a wide matrix beyond them follow from it.
+        leading = ops.StridedSlice(shape_of(q), [-1], [0], [1], end_mask=1)
+        square, d_square = ops._FitTrailing(r, leading), ops._FitTrailing(dr, leading)
+        d_beyond = dr - ops._FitTrailing(d_square, shape_of(r))
+        dq += batch_matmul(x, d_beyond, False, True)
+        mixed = batch_matmul(square, d_square, False, True) - batch_matmul(dq, q, True)
         lower = triangle(mixed, lower=True) - _diagonal_part(mixed) * 0.5
         scaled = dq + batch_matmul(q, lower + adjoint(lower))
-        return (adjoint(ops.MatrixTriangularSolve(r, adjoint(scaled), lower=False)),)
+        d_leading = adjoint(ops.MatrixTriangularSolve(square, adjoint(scaled), lower=False))
+        return (ops._FitTrailing(d_leading, shape_of(x)) + batch_matmul(q, d_beyond),)
 
 
 @register("Svd", "input: T -> s: T, u: T, v: T", T=LAPACK_DTYPES)

@@ -12,21 +12,37 @@ from repertory.graph.tensors import FLOAT32, FLOAT64, Array, DType
 _MASK32 = 2**32 - 1
 _MASK64 = 2**64 - 1
 _SEEDING_KEY = 0x02461E29_3EC8F720
-_FEW_BLOCKS = 12  # Up to here, Python's integers beat the overhead of NumPy's calls.
+_LANE = (1).to_bytes(8, "little")
+_FEW_BLOCKS = 192  # Up to here, Python's long integers beat the overhead of NumPy's calls.
 _BLOCKS_IN_CACHE = 8192
 WORDS_RESERVED_PER_SAMPLE = 256
 
 
-def _encrypt(key: int, low: Any, high: Any) -> tuple[Any, Any, Any, Any]:
-    """The four words for a counter whose halves are integers, or arrays of uint64."""
+def _encrypt(key: int, low: Any, high: Any, lanes: int = 1) -> tuple[Any, Any, Any, Any]:
+    """The four words for a counter whose halves are integers, or arrays of uint64.
+
+    One long integer can hold many counters, 64 bits apart. `lanes` has a one where each begins.
+    """
+    mask = _MASK32 * lanes
     k0, k1 = key & _MASK32, key >> 32
-    c0, c1, c2, c3 = low & _MASK32, low >> 32, high & _MASK32, high >> 32
+    c0, c1, c2, c3 = low & mask, low >> 32, high & mask, high >> 32
     for _ in range(10):
         first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57
-        c0, c2 = (second >> 32) ^ c1 ^ k0, (first >> 32) ^ c3 ^ k1
-        c1, c3 = second & _MASK32, first & _MASK32
+        c0 = (second >> 32 ^ c1 ^ k0 * lanes) & mask
+        c2 = (first >> 32 ^ c3 ^ k1 * lanes) & mask
+        c1, c3 = second, first  # Their upper halves are masked off when they are used.
         k0, k1 = (k0 + 0x9E3779B9) & _MASK32, (k1 + 0xBB67AE85) & _MASK32
-    return c0, c1, c2, c3
+    return c0, c1 & mask, c2, c3 & mask
+
+
+def _encrypt_all(key: int, lows: Array, highs: Array) -> Any:
+    if len(lows) > _FEW_BLOCKS:
+        return _encrypt(key, lows, highs)
+    packed = [half.astype("<u8", copy=False).tobytes() for half in (lows, highs)]
+    lanes = int.from_bytes(_LANE * len(lows), "little")
+    low, high = (int.from_bytes(half, "little") for half in packed)
+    words = [word.to_bytes(lows.nbytes, "little") for word in _encrypt(key, low, high, lanes)]
+    return np.frombuffer(b"".join(words), "<u8").reshape(4, -1)
 
 
 class Stream(NamedTuple):
@@ -55,15 +71,12 @@ class Stream(NamedTuple):
 
     def blocks(self, offsets: Array) -> Array:
         """One row of four words for each of these distances from the counter."""
-        if len(offsets) <= _FEW_BLOCKS:
-            rows = [_encrypt(self.key, *self.skip(n).halves) for n in offsets.tolist()]
-            return np.array(rows, np.uint32).reshape(-1, 4)
         low, high = map(np.uint64, self.halves)
         words = np.empty((len(offsets), 4), np.uint32)
         for start in range(0, len(offsets), _BLOCKS_IN_CACHE):
             part = slice(start, start + _BLOCKS_IN_CACHE)
             lows = offsets[part].astype(np.uint64) + low
-            for column, word in enumerate(_encrypt(self.key, lows, high + (lows < low))):
+            for column, word in enumerate(_encrypt_all(self.key, lows, high + (lows < low))):
                 words[part, column] = word
         return words
 

@@ -33,6 +33,9 @@ from repertory.kernels.elementwise import cast, conj
 _REDUCTION = "input: T, reduction_indices: Tidx -> output: T"
 _LOGICAL_REDUCTION = "input: bool, reduction_indices: Tidx -> output: bool"
 _TIDX = index_type("Tidx")
+_WORTH_REARRANGING = 8192  # Elements.
+_FEW_COLUMNS = 12
+_LONG_LOOP = 512
 
 
 def reduction_axes(indices: Array, rank: int) -> tuple[int, ...]:
@@ -62,6 +65,27 @@ def accumulator_dtype(dtype: DType) -> DType:
     return FLOAT32 if dtype == np.float16 else dtype
 
 
+def _reduce_narrow(combine: Any, x: Array, axes: tuple[int, ...]) -> Array | None:
+    """NumPy is slow when its innermost loop is short, so give it a long one. None: no need."""
+    if not axes or axes[-1] - axes[0] >= len(axes) or not x.flags.c_contiguous:
+        return None
+    outer, inner = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
+    x = x.reshape(outer, -1, inner)
+    count = x.shape[1]
+    if inner == 1 and 1 < count <= _FEW_COLUMNS:
+        total = combine(x[:, 0], x[:, 1])
+        for column in range(2, count):
+            combine(total, x[:, column], out=total)
+        return total
+    abreast = _LONG_LOOP // inner
+    if inner == 1 or abreast < 8 or count < 4 * abreast or outer * count < _LONG_LOOP:
+        return None
+    whole = count - count % abreast
+    partial = combine.reduce(x[:, :whole].reshape(outer, -1, abreast * inner), 1, x.dtype)
+    rest = np.concatenate([partial.reshape(outer, abreast, inner), x[:, whole:]], axis=1)
+    return combine.reduce(rest, 1, x.dtype)
+
+
 class Reduction(Op):
     keep_dims: bool = False
     static = ("reduction_indices",)
@@ -70,10 +94,12 @@ class Reduction(Op):
     """The ufunc that combines two elements."""
 
     def infer(self, x: Value, indices: Value) -> list[int]:
-        axes = reduction_axes(indices.constant, len(x.shape))
+        return self._shape(x.shape, reduction_axes(indices.constant, len(x.shape)))
+
+    def _shape(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> list[int]:
         if self.keep_dims:
-            return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return [size for axis, size in enumerate(x.shape) if axis not in axes]
+            return [1 if axis in axes else size for axis, size in enumerate(shape)]
+        return [size for axis, size in enumerate(shape) if axis not in axes]
 
     def simplify(self, x: Value, indices: Value) -> Value | None:
         return x if indices.constant is not None and not indices.constant.size else None
@@ -91,11 +117,15 @@ class Reduction(Op):
         general = super().prepare(context)
         if accumulator_dtype(dtype) != dtype:
             return general
-        reduce = getattr(np, self.combiner).reduce
+        combine = getattr(np, self.combiner)
 
         def kernel(x: Array, indices: Array) -> Array:
+            if x.size >= _WORTH_REARRANGING:
+                axes = reduction_axes(indices, x.ndim)
+                if (result := _reduce_narrow(combine, x, axes)) is not None:
+                    return result.reshape(self._shape(x.shape, axes))
             try:
-                return reduce(x, tuple(indices.ravel().tolist()), dtype, None, keep_dims)
+                return combine.reduce(x, tuple(indices.ravel().tolist()), dtype, None, keep_dims)
             except ValueError:  # Bad axes, or the extreme of nothing.
                 return general(x, indices)
 
@@ -147,6 +177,8 @@ class Sum(Reduction):
 class Mean(Reduction):
     """The mean of integers rounds towards zero."""
 
+    combiner = "add"
+
     def reduce(self, xp: ArrayNamespace, x: Array, axes: tuple[int, ...]) -> Array:
         count = math.prod([x.shape[axis] for axis in axes])
         if x.dtype in INEXACT:
@@ -157,7 +189,16 @@ class Mean(Reduction):
         return ((total - xp.fmod(total, count)) // count).astype(x.dtype)
 
     def prepare(self, context: Any) -> Callable[..., Any]:
-        return Op.prepare(self, context)
+        dtype = self.output_dtypes[0]
+        if dtype not in INEXACT or accumulator_dtype(dtype) != dtype:
+            return Op.prepare(self, context)
+        add_up = super().prepare(context)
+
+        def kernel(x: Array, indices: Array) -> Array:
+            total = add_up(x, indices)
+            return total / (x.size // (total.size or 1))
+
+        return kernel
 
     def gradient(self, dy: Value, y: Value, x: Value, indices: Value) -> tuple[Value]:
         total, kept = ops.Prod(shape_of(x), 0), ops.Prod(shape_of(y), 0)

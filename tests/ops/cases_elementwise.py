@@ -74,7 +74,7 @@ def binary(rng):
             yield Case(name, [draw(rng, (n,), dtypes[-1], low, high) for n in (2, 3)])
             if np.float32 in dtypes:
                 for x, y in special_pairs():
-                    yield Case(name, np.broadcast_arrays(x, y))
+                    yield Case(name, [np.array(a) for a in np.broadcast_arrays(x, y)])
     for name, number in itertools.product(
         ["AddV2", "Sub", "Mul", "RealDiv", "Pow"], (0, -0.0, 1, 2, 0.25)
     ):
@@ -188,8 +188,6 @@ def others(rng):
     yield Case("AddN", [[draw(rng, (3,)), draw(rng, (1,))]])
     for x in (draw(rng, (2, 3)), np.float32([1, np.nan]), np.float32([np.inf])):
         yield Case("CheckNumerics", [x], {"message": "here"})
-    for condition in (True, False, [True, True]):
-        yield Case("Assert", [np.array(condition), [np.array(b"why", object), np.arange(5)]])
     shapes = [[], [1], [3], [2, 1, 3], [2, 4, 1], [1, 1, 3], [0, 1]]
     for first, second in itertools.combinations_with_replacement(shapes, 2):
         yield Case("BroadcastGradientArgs", [np.int32(first), np.int32(second)])

@@ -32,6 +32,14 @@ def reductions(rng):
                 yield Case(name, [np.zeros((0, 2), dtype), np.int64(axis)])
             for shape, axes in [((2, 3), 2), ((2, 3), -3), ((2, 3), [1, -1]), ((), 0)]:
                 yield Case(name, [draw(rng, shape, dtypes[0]), np.int32(axes)])
+    for name, dtype in [("Sum", np.float64), ("Mean", np.float32), ("Max", np.int8), ("Any", bool)]:
+        for shape, axes in [
+            ((3000, 3), 1),
+            ((3001, 3), 0),
+            ((2, 41, 43, 5), [1, 2]),
+            ((99, 2, 99), [0, 2]),
+        ]:
+            yield Case(name, [draw(rng, shape, dtype), np.int32(axes)], gradient=False)
     unusual = np.float32([[1, np.nan, 2], [np.inf, 0, -np.inf], [3, 3, 1]])
     for name in ("Sum", "Mean", "Prod", "Max", "Min"):
         yield Case(name, [unusual, np.int32(1)])

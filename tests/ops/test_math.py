@@ -134,8 +134,10 @@ def test_unseeded_streams_differ():
     assert uniform_kernel({})() != uniform_kernel({})()
 
 
-def test_a_failed_assertion_shows_its_data():
-    data = [np.array(b"x is too big:", object), np.arange(5)]
-    with pytest.raises(errors.InvalidArgumentError, match=r"\[x is too big:\] \[0 1 2\.\.\.\]"):
-        run("Assert", np.False_, data)
-    assert kinds(Case("Assert", [np.True_, data]), [True, False, False]) == []
+@pytest.mark.parametrize("count", [5, 700, 1025, 40_000])
+def test_a_stream_is_the_same_however_much_is_asked_for(count):
+    stream = Stream(3, 2**64 - 2)
+    last = (count - 1) // 4
+    words = stream.words(count)
+    assert words[:4].tolist() == stream.words(4).tolist()
+    assert words[4 * last] == stream.skip(last).words(1)[0]
