@@ -71,7 +71,7 @@ class Add(Elementwise):
 @register("AddN", "inputs: N * T -> sum: T", T=NUMERIC | {VARIANT})
 @register("AccumulateNV2", "inputs: N * T -> sum: T", T=NUMERIC)
 class AddN(Op):
-    """It does not broadcast."""
+    """It does not broadcast. Variants add through their own `+`."""
 
     def infer(self, xs: list[Value]) -> TensorSpec:
         self._check(xs)
@@ -83,8 +83,6 @@ class AddN(Op):
 
     def kernel(self, xp: ArrayNamespace, xs: list[Array]) -> Array:
         self._check(xs)
-        if xs[0].dtype == VARIANT:
-            return functools.reduce(lambda total, x: total.plus(x), xs)
         return functools.reduce(operator.add, xs)
 
     def gradient(self, dy: Value, y: Value, xs: list[Value]) -> tuple[list[Value]]:

@@ -104,8 +104,13 @@ def check_once(case, graph, point, varied, seeded, static):
     expected = (forward + backward) / 2
     magnitude = sum(np.abs(widened(outputs[i])).sum() for i in seeded)
     allowed = tolerance * (1 + abs(expected)) + 4 * precision * magnitude / step
-    if not abs(forward - backward) < min(allowed, 0.05 * (1 + abs(expected))):
+    gap = forward - backward
+    if not abs(gap) < 0.05 * (1 + abs(expected)):
         raise NotCheckable
+    if abs(gap) > allowed:  # Curvature widens the gap in step with the distance. A kink does not.
+        wider_gap = (loss_at(4 * step) - 2 * here + loss_at(-4 * step)) / (4 * step)
+        if not 3.9 < wider_gap / gap < 4.1:
+            raise NotCheckable
 
     general = vjp(graph, wrt=varied, seeded=seeded)
     arguments = [*point, *weights]
