@@ -79,6 +79,7 @@ class Builder:
         self.waits: tuple[str, ...] = ()
         self.nodes: dict[str, Node] = {}
         self.must_run: list[str] = []  # These join the control outputs.
+        self.stateful_functions: set[FunctionRef] = set()  # Beyond those that the library knows of.
         self._graphs: dict[FunctionRef, Graph] = {}
         self._name_counts: dict[str, int] = {}
         self._argument_count = 0
@@ -243,7 +244,7 @@ class Builder:
 
     def _is_stateful(self, function: Function) -> bool:
         if isinstance(function, FunctionRef):
-            return self.library.has_effects(function)
+            return function in self.stateful_functions or self.library.has_effects(function)
         return function.stateful
 
     def _check_dtypes(self, op: Op, inputs: Sequence[Value]) -> None:

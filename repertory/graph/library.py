@@ -80,6 +80,7 @@ class FunctionLibrary:
 
     def replace(self, function: FunctionDef) -> None:
         """Live handles keep the old body."""
+        self._check_type(function)
         self._require(function.name, self._functions, "function")
         self._functions[function.name] = function
         self._edited()
@@ -176,12 +177,16 @@ class FunctionLibrary:
         self.version += 1
         self._stateful = {}
 
-    def _check_function(self, function: FunctionDef) -> None:
+    @staticmethod
+    def _check_type(function: FunctionDef) -> None:
         if not isinstance(function, FunctionDef):
             raise InvalidArgumentError(
                 f"A library holds FunctionDefs, not a {type(function).__name__}; "
                 "a function object needs no library, so pass it straight to run or instantiate"
             )
+
+    def _check_function(self, function: FunctionDef) -> None:
+        self._check_type(function)
         refusal = f"Cannot add function {function.name!r} because"
         if function.name in OPS:
             raise InvalidArgumentError(f"{refusal} an op with the same name already exists")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from repertory.device_names import parse
+from repertory.graph.attrs import FunctionRef
 from repertory.graph.builder import Builder
 from repertory.graph.graph import Graph, Node
 from repertory.graph.tensors import Array, TensorSpec
@@ -26,6 +27,8 @@ def copy_node(builder: Builder, node: Node, inputs: Sequence[Value]) -> list[Val
     for dtype, shape, _ in node.specs:
         if shape is None or None in shape or dtype.names:
             specs = None
+    if node.stateful and node.op.functions:  # A pass may not have the library that says so.
+        builder.stateful_functions.update(f for f in node.op.functions if type(f) is FunctionRef)
     return builder.apply(node.op, inputs, name=node.name, specs=specs)
 
 

@@ -10,6 +10,7 @@ from repertory.errors import InvalidArgumentError, NotFoundError
 from repertory.graph.attrs import AttrDef, Attrs, Required, normalize_attr
 from repertory.graph.tensors import DTYPES_BY_NAME, DType, Shape, TensorSpec, dtype_name
 
+MAX_LIST_LENGTH = 1_000_000
 _ARGUMENT = re.compile(r"\s*(\w+)\s*:\s*(?:(\w+)?\s*(\*))?\s*(\w+)\s*")
 
 
@@ -34,11 +35,16 @@ class ArgDef(NamedTuple):
             if self.type_list_attr:
                 return tuple(attrs[self.type_list_attr])
             dtype = attrs[self.type_attr] if self.dtype is None else self.dtype
-            return (dtype,) * (attrs[self.number_attr] if self.number_attr else 1)
+            count = attrs[self.number_attr] if self.number_attr else 1
         except KeyError as missing:
             raise NotFoundError(
                 f"type attr not found: {missing.args[0]}, which argument {self.name!r} needs"
             ) from None
+        if not 0 <= count <= MAX_LIST_LENGTH:
+            raise InvalidArgumentError(
+                f"Argument {self.name!r} may list at most {MAX_LIST_LENGTH} tensors, not {count}"
+            )
+        return (dtype,) * count  # type: ignore[no-any-return]
 
     def __str__(self) -> str:
         if self.type_list_attr:
