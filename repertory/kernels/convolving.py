@@ -6,6 +6,7 @@ Inputs are [batch, *spatial, channels], and filters [*window, channels in a grou
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Iterator
 from typing import Any
 
@@ -132,9 +133,9 @@ def _convolve_depthwise(padded: Array, filters: Array, window: Window, result: A
         patches = rows.reshape(*rows.shape[:-2], -1)
         weights = np.tile(weights, window.output[-1])
         result = result.reshape(*result.shape[:-2], -1)
-    axes = list(range(rank + 1))
+    taps = string.ascii_uppercase[:rank]
     for band in _bands(result.shape[:-1], result.shape[-1] * result.itemsize):
-        np.einsum(patches[band], [..., *axes], weights, axes, [..., rank], out=result[band])
+        np.einsum(f"...{taps}c,{taps}c->...c", patches[band], weights, out=result[band])
 
 
 def _convolve_patches(padded: Array, filters: Array, window: Window, result: Array) -> None:

@@ -191,7 +191,7 @@ class ParseExampleV2(_Parse):
         ):
             values, lengths = batch.ragged(key, dtype)
             results.append(values)
-            splits.append(splits_of(lengths, split_dtype))
+            splits.append(splits_of(lengths, split_dtype)[: None if batch.shape else 0])
         return results + splits
 
 

@@ -1,4 +1,4 @@
-"""Resizing and cropping images, and their colours."""
+"""Resizing and cropping images."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError, OutOfRangeError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import FLOAT32, FLOATING, REAL, Array, ArrayNamespace, DType
+from repertory.graph.tensors import FLOAT32, FLOATING, REAL, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
 from repertory.kernels.elementwise import cast
 from repertory.kernels.resampling import Taps, filter_taps, resize_taps
-from repertory.kernels.shape_patterns import expect_shapes, match_shapes
+from repertory.kernels.shape_patterns import match_shapes
 from repertory.kernels.windows import Sizes, check_gradient_shape
 
 _MAX_SIDE = 2**24  # Beyond this, float32 cannot tell pixels apart.
@@ -181,6 +181,9 @@ class _Crop(Op):
             raise InvalidArgumentError(f"method is 'bilinear' or 'nearest', not {self.method!r}")
         return (boxes.shape[0], *sides, images[3])
 
+    def by_boxes(self, *inputs: Value) -> Any:
+        return ops.CropAndResizeGradBoxes(*inputs) if self.method == "bilinear" else None
+
     def corners(
         self, images: Sizes, boxes: Array, owners: Array, sides: Sequence[int]
     ) -> Iterator[tuple[Any, list[Array], list[int]]]:
@@ -236,14 +239,12 @@ class CropAndResize(_Crop):
         return np.where(covered > 0, crops, np.float32(self.extrapolation_value))
 
     def gradient(self, dy: Value, y: Value, image: Value, boxes: Value, *others: Value) -> Any:
-        by_image = by_boxes = None
+        by_image = None
         if image.dtype in FLOATING:
             by_image = ops.CropAndResizeGradImage(
                 dy, boxes, others[0], ops.Shape(image), T=image.dtype, method=self.method
             )
-        if self.method == "bilinear":
-            by_boxes = ops.CropAndResizeGradBoxes(dy, image, boxes, others[0])
-        return by_image, by_boxes
+        return by_image, self.by_boxes(dy, image, boxes, others[0])
 
 
 @register(
@@ -264,6 +265,10 @@ class CropAndResizeGradImage(_Crop):
         for index, (down, across), _ in self.corners(shape, boxes, owners, dy.shape[1:3]):
             np.add.at(total, index, dy * (down * across))
         return total.astype(self.output_dtypes[0], copy=False)
+
+    def gradient(self, ddx: Value, dx: Value, dy: Value, boxes: Value, *others: Value) -> Any:
+        by_dy = ops.CropAndResize(ddx, boxes, others[0], _sides(dy), method=self.method)
+        return by_dy, self.by_boxes(dy, ddx, boxes, others[0])
 
 
 @register(
@@ -291,64 +296,3 @@ class CropAndResizeGradBoxes(_Crop):
                 total[:, axis] += slope @ (1 - along)
                 total[:, axis + 2] += slope @ along
         return total
-
-
-class _Colour(Op):
-    T: DType = FLOAT32
-
-
-def _to_hsv(images: Value) -> list[Any]:
-    red, green, blue = ops.Unpack(images, num=3, axis=-1)
-    value = ops.Maximum(ops.Maximum(red, green), blue)
-    spread = value - ops.Minimum(ops.Minimum(red, green), blue)
-    sixths = ops.SelectV2(
-        ops.Equal(green, value),
-        ops.DivNoNan(blue - red, spread) + 2,
-        ops.DivNoNan(red - green, spread) + 4,
-    )
-    hue = ops.SelectV2(ops.Equal(red, value), ops.DivNoNan(green - blue, spread), sixths) / 6
-    saturation = ops.DivNoNan(spread, ops.Maximum(value, 0))
-    return [ops.SelectV2(ops.Less(hue, 0), hue + 1, hue), saturation, value, spread]
-
-
-def _to_rgb(hue: Value, spread: Value, value: Value) -> Any:
-    sixths = hue * 6
-    shares = [ops.Abs(sixths - 3) - 1, 2 - ops.Abs(sixths - 2), 2 - ops.Abs(sixths - 4)]
-    channels = [value - spread * (1 - ops.Minimum(ops.Maximum(s, 0), 1)) for s in shares]
-    return ops.Pack(channels, axis=-1)
-
-
-@register("RGBToHSV", "images: T -> output: T", T=FLOATING)
-class RgbToHsv(_Colour):
-    def expand(self, images: Value) -> Any:
-        return ops.Pack(_to_hsv(images)[:3], axis=-1)
-
-
-@register("HSVToRGB", "images: T -> output: T", T=FLOATING)
-class HsvToRgb(_Colour):
-    def expand(self, images: Value) -> Any:
-        hue, saturation, value = ops.Unpack(images, num=3, axis=-1)
-        return _to_rgb(hue, saturation * value, value)
-
-
-@register("AdjustHue", "images: T, delta: float -> output: T", T=FLOATING)
-class AdjustHue(_Colour):
-    def expand(self, images: Value, delta: Value) -> Any:
-        hue, _, value, spread = _to_hsv(images)
-        hue += cast(expect_shapes(self, "", delta), self.T)
-        return _to_rgb(hue - ops.Floor(hue), spread, value)
-
-
-@register("AdjustSaturation", "images: T, scale: float -> output: T", T=FLOATING)
-class AdjustSaturation(_Colour):
-    def expand(self, images: Value, scale: Value) -> Any:
-        hue, saturation, value, _ = _to_hsv(images)
-        saturation *= cast(expect_shapes(self, "", scale), self.T)
-        return _to_rgb(hue, ops.Minimum(ops.Maximum(saturation, 0), 1) * value, value)
-
-
-@register("AdjustContrastv2", "images: T, contrast_factor: float -> output: T", T=FLOATING)
-class AdjustContrast(_Colour):
-    def expand(self, images: Value, factor: Value) -> Any:
-        mean = ops.Mean(images, (-3, -2), keep_dims=True)
-        return (images - mean) * cast(expect_shapes(self, "", factor), self.T) + mean

@@ -1,9 +1,9 @@
-"""Max and average pooling, patches and greyscale dilation, for any rank."""
+"""Max and average pooling, for any rank."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,13 @@ from repertory.graph.tensors import (
     DType,
 )
 from repertory.graph.value import Value, ops
-from repertory.kernels.shape_patterns import accepts, match_shapes
+from repertory.kernels.shape_patterns import accepts
+from repertory.kernels.window_maxima import (
+    lowest,
+    pick_at_winners,
+    reduce_windows,
+    route_to_winners,
+)
 from repertory.kernels.windows import Sizes, Window, Windowed, add_at, check_gradient_shape
 from repertory.mailbox.breathing import breathe
 
@@ -30,64 +36,9 @@ _MAX_GRAD = "orig_input: T, orig_output: T, grad: T -> output: T"
 _WINDOW_INPUTS = ", ksize: int32, strides: int32 ->"
 
 
-def _lowest(dtype: DType) -> Any:
-    return -np.inf if dtype in FLOATING else np.iinfo(dtype).min
-
-
-def _reduce(xp: ArrayNamespace, combine: Any, x: Array, window: Window, fill: Any) -> Array:
-    """Combine each window one axis at a time, which takes fewer passes than tap by tap."""
-    x = window.pad(xp, x, fill)
-    for axis, size in enumerate(window.sizes):
-        before = (slice(None),) * (axis + 1)
-        taps = [x[(*before, window.along(axis, tap))] for tap in range(size)]
-        x = taps[0].copy() if size == 1 else combine(taps[0], taps[1])
-        for tap in taps[2:]:
-            breathe()
-            x = combine(x, tap, out=x) if xp is np else combine(x, tap)
-    return x
-
-
-def _winners(
-    xp: ArrayNamespace, x: Array, window: Window, offsets: Array | None = None
-) -> Iterator[tuple[Sizes, Any, Array]]:
-    """Each tap and its index, with a mask of the windows whose first maximum is there."""
-    padded = window.pad(xp, x, _lowest(x.dtype))
-    inside = window.pad(xp, xp.ones((1, *window.input, 1), bool), False)
-    if offsets is None:
-        best = _reduce(xp, xp.maximum, x, window, _lowest(x.dtype))
-    else:
-        best = _dilate(xp, x, offsets, window)
-    undecided = xp.ones(best.shape, bool)
-    for tap, index in window.taps():
-        breathe()
-        values = padded[index] if offsets is None else padded[index] + offsets[tap]
-        wins = ((values == best) | (values != values)) & inside[index] & undecided
-        undecided = undecided ^ wins
-        yield tap, index, wins
-
-
-def _route(
-    xp: ArrayNamespace, x: Array, dy: Array, window: Window, offsets: Array | None = None
-) -> Array:
-    """Send each window's gradient to its maximum."""
-    total = xp.zeros((len(x), *window.padded, x.shape[-1]), dy.dtype)
-    for _, index, wins in _winners(xp, x, window, offsets):
-        total = add_at(xp, total, index, xp.where(wins, dy, 0))
-    return total[window.interior]
-
-
-def _pick(xp: ArrayNamespace, x: Array, values: Array, window: Window) -> Array:
-    """The entry of `values` at each window's maximum of `x`."""
-    padded = window.pad(xp, values)
-    picked = xp.zeros((), values.dtype)
-    for _, index, wins in _winners(xp, x, window):
-        picked = xp.where(wins, padded[index], picked)
-    return picked
-
-
 class Pool(Windowed):
     ksize: tuple[int, ...] = ()
-    static = ("ksize", "strides")
+    static = ("ksize", "strides", "orig_input_shape")
 
     def window(self, shape: Sequence[int], *given: Array) -> Window:
         """`given` has the sizes and strides of the versions that take them as inputs."""
@@ -148,7 +99,7 @@ class MaxPool(ForwardPool):
         if depth := self._depth_window(x.shape, given):
             return x.reshape(*self.pooled_shape(x.shape, *given), depth).max(axis=-1)
         window = self.window(x.shape, *given)
-        return self.leave(_reduce(xp, xp.maximum, self.enter(x), window, _lowest(x.dtype)))
+        return self.leave(reduce_windows(xp, xp.maximum, self.enter(x), window, lowest(x.dtype)))
 
     def gradient(self, dy: Value, y: Value, x: Value, *given: Value) -> tuple[Value]:
         return (self.relative("Grad", x, y, dy, *given),)
@@ -175,7 +126,7 @@ class MaxPoolGrad(Pool):
 
     def kernel(self, xp: ArrayNamespace, x: Array, y: Array, dy: Array, *given: Array) -> Array:
         window = self.window(self._check(x, y, dy, given), *given)
-        return self.leave(_route(xp, self.enter(x), self.enter(dy), window))
+        return self.leave(route_to_winners(xp, self.enter(x), self.enter(dy), window))
 
     def gradient(self, ddx: Value, dx: Value, x: Value, y: Value, dy: Value, *given: Value) -> Any:
         return None, None, self.relative("GradGrad", x, y, ddx, *given)
@@ -195,7 +146,9 @@ class MaxPoolGradGrad(Pool):
 
     def kernel(self, xp: ArrayNamespace, x: Array, y: Array, ddx: Array, *given: Array) -> Array:
         self._check(x, y, ddx, given)
-        return self.leave(_pick(xp, self.enter(x), self.enter(ddx), self.window(x.shape, *given)))
+        return self.leave(
+            pick_at_winners(xp, self.enter(x), self.enter(ddx), self.window(x.shape, *given))
+        )
 
     def gradient(self, dz: Value, z: Value, x: Value, y: Value, ddx: Value, *given: Value) -> Any:
         return None, None, self.relative("Grad", x, y, dz, *given)
@@ -213,8 +166,8 @@ class MaxPoolWithArgmax(Pool):
         window = self.window(x.shape)
         counted = x.shape if self.include_batch_in_index else (1, *x.shape[1:])
         positions = xp.arange(math.prod(counted), dtype=self.Targmax).reshape(counted)
-        best = _reduce(xp, xp.maximum, x, window, _lowest(x.dtype))
-        return [best, _pick(xp, x, positions, window)]
+        best = reduce_windows(xp, xp.maximum, x, window, lowest(x.dtype))
+        return [best, pick_at_winners(xp, x, positions, window)]
 
     def gradient(self, dys: list[Value], ys: list[Value], x: Value) -> tuple[Value]:
         return (ops.MaxPoolGrad(x, ys[0], dys[0], **self.attrs),)
@@ -235,7 +188,7 @@ class MaxPoolGradWithArgmax(Op):
 
 def _counts(window: Window, dtype: DType) -> Array:
     """How many of each window's taps are not padding."""
-    return _reduce(np, np.add, np.ones((1, *window.input, 1), dtype), window, 0)
+    return reduce_windows(np, np.add, np.ones((1, *window.input, 1), dtype), window, 0)
 
 
 @register("AvgPool", "value: T -> output: T", T=FLOATING)
@@ -243,7 +196,7 @@ def _counts(window: Window, dtype: DType) -> Array:
 class AvgPool(ForwardPool):
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         window = self.window(x.shape)
-        sums = _reduce(xp, xp.add, self.enter(x), window, 0)
+        sums = reduce_windows(xp, xp.add, self.enter(x), window, 0)
         return self.leave(sums / _counts(window, sums.dtype))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
@@ -258,8 +211,6 @@ class AvgPool(ForwardPool):
     data_format="NDHWC",
 )
 class AvgPoolGrad(Pool):
-    static = ("orig_input_shape",)
-
     def _check(self, sizes: Array, dy: Any) -> Sizes:
         shape = tuple(sizes.ravel().tolist())
         check_gradient_shape(self, dy.shape, self.pooled_shape(shape))
@@ -280,111 +231,3 @@ class AvgPoolGrad(Pool):
 
     def gradient(self, ddx: Value, dx: Value, sizes: Value, dy: Value) -> Any:
         return None, self.relative("", ddx)
-
-
-class _Rated(Windowed):
-    """These ops call their dilations rates."""
-
-    rates: tuple[int, ...] = ()
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.dilations = self.rates
-
-
-class _Patches(_Rated):
-    ksizes: tuple[int, ...]
-
-    def window(self, shape: Sizes) -> Window:
-        return self.slide(shape, self.spatial("ksizes", self.ksizes, len(self.data_format)))
-
-
-@register("ExtractImagePatches", "images: T -> patches: T")
-@register("ExtractVolumePatches", "input: T -> patches: T", data_format="NDHWC")
-class ExtractPatches(_Patches):
-    def infer(self, x: Value) -> Sizes:
-        window = self.window(x.shape)
-        return self.output_shape(x.shape, window, math.prod(window.sizes) * x.shape[-1])
-
-    def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
-        window = self.window(x.shape)
-        padded = window.pad(xp, x)
-        return xp.concatenate([padded[index] for _, index in window.taps()], axis=-1)
-
-    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
-        return (ops._SumPatches(x, dy, **self.attrs),)
-
-
-@register("_SumPatches", "like: T, patches: T -> output: T")
-class SumPatches(_Patches):
-    """The adjoint of extracting patches."""
-
-    def infer(self, like: Value, patches: Value) -> Any:
-        return like.shape
-
-    def kernel(self, xp: ArrayNamespace, like: Array, patches: Array) -> Array:
-        window, depth = self.window(like.shape), like.shape[-1]
-        total = xp.zeros((len(like), *window.padded, depth), patches.dtype)
-        for number, (_, index) in enumerate(window.taps()):
-            total = add_at(xp, total, index, patches[..., number * depth : (number + 1) * depth])
-        return total[window.interior]
-
-    def gradient(self, dy: Value, y: Value, like: Value, patches: Value) -> Any:
-        return None, ops.ExtractImagePatches(dy, **self.attrs)
-
-
-def _dilate(xp: ArrayNamespace, x: Array, offsets: Array, window: Window) -> Array:
-    lowest = xp.asarray((np.finfo if x.dtype in FLOATING else np.iinfo)(x.dtype).min, x.dtype)
-    padded = window.pad(xp, x)
-    inside = window.pad(xp, xp.ones((1, *window.input, 1), bool), False)
-    best = lowest
-    for tap, index in window.taps():
-        breathe()
-        best = xp.maximum(best, xp.where(inside[index], padded[index] + offsets[tap], lowest))
-    return best
-
-
-class _Dilation(_Rated):
-    def window(self, x: Any, offsets: Any, *dy: Any) -> Window:
-        match_shapes(self.definition.name, "nhwc,ijc", x, offsets)
-        window = self.slide(x.shape, offsets.shape[:2])
-        for given in dy:
-            check_gradient_shape(self, given.shape, self.output_shape(x.shape, window, x.shape[3]))
-        return window
-
-
-@register("Dilation2D", "input: T, filter: T -> output: T", T=REAL)
-class Dilation(_Dilation):
-    def infer(self, x: Value, offsets: Value) -> Sizes:
-        return self.output_shape(x.shape, self.window(x, offsets), x.shape[-1])
-
-    def kernel(self, xp: ArrayNamespace, x: Array, offsets: Array) -> Array:
-        return _dilate(xp, x, offsets, self.window(x, offsets))
-
-    def gradient(self, dy: Value, y: Value, x: Value, offsets: Value) -> tuple[Value, Value]:
-        return (
-            ops.Dilation2DBackpropInput(x, offsets, dy, **self.attrs),
-            ops.Dilation2DBackpropFilter(x, offsets, dy, **self.attrs),
-        )
-
-
-@register("Dilation2DBackpropInput", "input: T, filter: T, out_backprop: T -> in_backprop: T")
-class DilationBackpropInput(_Dilation):
-    def infer(self, x: Value, offsets: Value, dy: Value) -> Any:
-        self.window(x, offsets, dy)
-        return x.shape
-
-    def kernel(self, xp: ArrayNamespace, x: Array, offsets: Array, dy: Array) -> Array:
-        return _route(xp, x, dy, self.window(x, offsets, dy), offsets)
-
-
-@register("Dilation2DBackpropFilter", "input: T, filter: T, out_backprop: T -> filter_backprop: T")
-class DilationBackpropFilter(_Dilation):
-    def infer(self, x: Value, offsets: Value, dy: Value) -> Any:
-        self.window(x, offsets, dy)
-        return offsets.shape
-
-    def kernel(self, xp: ArrayNamespace, x: Array, offsets: Array, dy: Array) -> Array:
-        winners = _winners(xp, x, self.window(x, offsets, dy), offsets)
-        sums = [xp.where(wins, dy, 0).sum((0, 1, 2), dy.dtype) for _, _, wins in winners]
-        return xp.stack(sums).reshape(offsets.shape)

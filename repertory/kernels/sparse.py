@@ -13,7 +13,7 @@ from repertory.graph.tensors import INDEX, INT64, NUMERIC, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.elementwise import conj
-from repertory.kernels.ragged import IrregularOp
+from repertory.kernels.ragged import IrregularOp, check_splits, positions_in_rows
 from repertory.kernels.shape_patterns import match_shapes
 
 _OUTPUTS = "output_indices: int64, output_values: T, output_shape: int64"
@@ -240,3 +240,46 @@ class SparseSlice(IrregularOp):
     def gradient(self, dys: Any, ys: Any, indices: Value, values: Value, *vectors: Value) -> Any:
         kept = ops.SparseSlice(indices, _numbers(values), *vectors)[1]
         return None, ops.UnsortedSegmentSum(dys[1], kept, ops.Size(values))
+
+
+class _Bincount(IrregularOp):
+    binary_output: bool = False
+
+    def count(self, rows: Array, height: int, values: Array, size: Array, weights: Array) -> Array:
+        patterns = "n,n,,n" if weights.size else "n,n,,*"
+        match_shapes(self.definition.name, patterns, rows, values, size, weights)
+        if size < 0 or (values < 0).any():
+            raise InvalidArgumentError("The size and the values to count cannot be negative")
+        counts = np.zeros((height, size), weights.dtype)
+        kept = values < size
+        if self.binary_output:
+            counts[rows[kept], values[kept]] = 1
+        else:
+            np.add.at(counts, (rows[kept], values[kept]), weights[kept] if weights.size else 1)
+        return counts
+
+
+@register(
+    "RaggedBincount", "splits: int64, values: Tidx, size: Tidx, weights: T -> output: T", Tidx=INDEX
+)
+class RaggedBincount(_Bincount):
+    def kernel(self, xp: ArrayNamespace, splits: Array, values: Array, *others: Array) -> Array:
+        check_splits(splits, values.size)
+        rows, _ = positions_in_rows(np.diff(splits))
+        return self.count(rows, len(splits) - 1, values.ravel(), *others)
+
+
+@register(
+    "SparseBincount",
+    "indices: int64, values: Tidx, dense_shape: int64, size: Tidx, weights: T -> output: T",
+    Tidx=INDEX,
+)
+class SparseBincount(_Bincount):
+    def kernel(
+        self, xp: ArrayNamespace, indices: Array, values: Array, shape: Array, *others: Array
+    ) -> Array:
+        match_shapes("SparseBincount", "nr,n,r", indices, values, shape)
+        _check_bounds(indices, shape)
+        if len(shape) == 1:
+            return self.count(np.zeros_like(values), 1, values, *others)[0]
+        return self.count(indices[:, 0], shape[0], values, *others)

@@ -55,8 +55,10 @@ class Split(_Split):
     maxsplit: int = -1
 
     def split(self, text: bytes, separator: bytes) -> list[bytes]:
-        tokens = text.split(separator or None, self.maxsplit or -1)
-        if not separator and 0 < self.maxsplit == len(tokens):
+        if not self.maxsplit:
+            return [text]
+        tokens = text.split(separator or None, self.maxsplit)
+        if not separator and self.maxsplit == len(tokens):
             tokens.append(b"")  # TensorFlow keeps what is left, even if that is nothing.
         return tokens
 
