@@ -10,6 +10,8 @@ def cases(rng):
     yield from sorts(rng)
     yield from scans(rng)
     yield from counts(rng)
+    x, places = draw(rng, (2, 3)), np.int64([[2, 0], [1, 2]])
+    yield Case("_Pick", [x, places], expected=np.take_along_axis(x, places, -1))
 
 
 def sorts(rng):

@@ -110,7 +110,7 @@ def signatures():
             "attrs": {attr.name: describe_attr(attr) for attr in definition.attr},
         }
         for name in OPS
-        if (definition := op_def_registry.get(name)) is not None
+        if name[0] != "_" and (definition := op_def_registry.get(name)) is not None
     }
 
 

@@ -18,7 +18,8 @@ from tests.ops.running import run_checked
 
 QUICK_CASES = 3
 # These need functions or variables, and the tests of those cover their gradients.
-TESTED_ELSEWHERE = ("calls", "control_flow", "variables", "python_call")
+TESTED_ELSEWHERE = ("calls", "control_flow", "variables", "python_call", "tapes")
+REFUSE_A_GRADIENT = ("PreventGradient", "_NoGradient")
 _WIDER = {"f": np.dtype("float64"), "c": np.dtype("complex128")}
 
 
@@ -211,6 +212,7 @@ def test_every_gradient_is_checked():
         for name, definition in OPS.items()
         if (kind := definition.kind).__module__.startswith("repertory.kernels.")
         and kind.__module__.rpartition(".")[2] not in TESTED_ELSEWHERE
+        and name not in REFUSE_A_GRADIENT
         and hasattr(kind, "gradient")
         and kind.gradient not in checked
     ]
