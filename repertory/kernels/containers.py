@@ -209,7 +209,7 @@ class TensorList(Variant):
             return np.array([item for _, item in entries])
         result = zeros(np, (count, *shape), self.element_dtype)
         for row, item in entries:
-            result[row] = item
+            result[row, ...] = item
         return result
 
     def zeros_like(self) -> TensorList:

@@ -48,14 +48,10 @@ def combine_rows(ufunc: np.ufunc, target: Array, rows: Array, updates: Array) ->
         ufunc.at(target.reshape(-1), places, updates.reshape(-1))
 
 
-def gather_plan(
-    params: Sizes, indices: Sizes, axis: int, batch_dims: int
-) -> tuple[int, int, Sizes]:
-    """The axis, the number of batch axes and the result's shape."""
+def gather_plan(params: Sizes, indices: Sizes, axis: int, batch_dims: int) -> tuple[int, Sizes]:
+    """The number of batch axes and the result's shape."""
     batch = batch_dims + len(indices) if batch_dims < 0 else batch_dims
-    if axis == 0:
-        axis = batch  # As in TensorFlow, where 0 stands for an axis that was not given.
-    if not 0 <= batch <= min(axis, len(indices)) or axis >= len(params):
+    if not 0 <= batch <= min(axis, len(indices)):
         raise InvalidArgumentError(
             f"Cannot gather from shape {list(params)} along axis {axis}, with indices of shape "
             f"{list(indices)} and batch_dims={batch_dims}"
@@ -64,7 +60,7 @@ def gather_plan(
         raise InvalidArgumentError(
             f"The first {batch} sizes of params {list(params)} and indices {list(indices)} differ"
         )
-    return axis, batch, params[:axis] + indices[batch:] + params[axis + 1 :]
+    return batch, params[:axis] + indices[batch:] + params[axis + 1 :]
 
 
 def _rows(params: Sizes, indices: Array, axis: int, batch: int) -> Array:
@@ -78,7 +74,7 @@ def gather(params: Array, indices: Array, axis: int, batch_dims: int) -> Array:
     if not batch_dims:
         check_indices(indices, params.shape[axis])
         return take(params, indices, axis)
-    axis, batch, shape = gather_plan(params.shape, indices.shape, axis, batch_dims)
+    batch, shape = gather_plan(params.shape, indices.shape, axis, batch_dims)
     check_indices(indices, params.shape[axis])
     table = params.reshape((math.prod(params.shape[: axis + 1]), *params.shape[axis + 1 :]))
     return take(table, _rows(params.shape, indices, axis, batch)).reshape(shape)
@@ -97,7 +93,7 @@ class Gather(Canonical):
 
     def plan(self, params: Value, indices: Value, axis: Value) -> tuple[int, int, Sizes]:
         position = read_axis(axis.constant, len(params.shape))
-        return gather_plan(params.shape, indices.shape, position, self.batch_dims)
+        return position, *gather_plan(params.shape, indices.shape, position, self.batch_dims)
 
     def infer(self, params: Value, indices: Value, axis: Value) -> Sizes:
         return self.plan(params, indices, axis)[2]
@@ -151,7 +147,7 @@ class GatherGrad(Op):
     ) -> Array:
         sizes = read_sizes(shape, "shape")
         position = read_axis(axis, len(sizes))
-        position, batch, _ = gather_plan(sizes, indices.shape, position, self.batch_dims)
+        batch, _ = gather_plan(sizes, indices.shape, position, self.batch_dims)
         check_indices(indices, sizes[position])
         result = np.zeros(sizes, dy.dtype)
         table = result.reshape(math.prod(sizes[: position + 1]), math.prod(sizes[position + 1 :]))

@@ -118,7 +118,7 @@ def assign(xp: ArrayNamespace, new_array: Array, key: Any, value: Array) -> Arra
     """Write into an array that the kernel has just made."""
     if xp is not np:
         return new_array.at[key].set(value)
-    new_array[key] = value
+    new_array[key] = value if value.ndim else value[()]  # A string would go in as an array.
     return new_array
 
 

@@ -30,8 +30,8 @@ class Vacant(TensorSpec):
         return made
 
     def join(self, other: TensorSpec) -> TensorSpec:
-        length = self.length if self.length == _length(other) else None
-        mine, theirs = _item(self), _item(other)
+        length = self.length if self.length == length_of(other) else None
+        mine, theirs = item_of(self), item_of(other)
         if type(other) is Vacant and mine == theirs:
             return Vacant.of(self.dtype, length, mine.shape)
         if type(other) is not Vacant and are_compatible(mine.shape, theirs.shape):
@@ -47,13 +47,13 @@ class Vacant(TensorSpec):
     __hash__ = TensorSpec.__hash__
 
 
-def _length(content: TensorSpec) -> int | None:
+def length_of(content: TensorSpec) -> int | None:
     if type(content) is Vacant:
         return content.length
     return content.shape[0] if content.shape else None
 
 
-def _item(content: TensorSpec) -> TensorSpec:
+def item_of(content: TensorSpec) -> TensorSpec:
     return TensorSpec(content.dtype, content.shape[1:] if content.shape else None, content.content)
 
 
@@ -77,7 +77,7 @@ def read_item_shape(tensor: Array) -> Shape:
 
 
 def known_length(handle: Value) -> int | None:
-    return None if handle.spec.content is None else _length(handle.spec.content)
+    return None if handle.spec.content is None else length_of(handle.spec.content)
 
 
 def known_count(count: Value) -> int | None:
@@ -104,22 +104,22 @@ def with_item(handle: Value, length: int | None, item: TensorSpec) -> TensorSpec
     """The list once `item` has been put into it."""
     content = _content(handle, item.dtype)
     if type(content) is Vacant:
-        shape = merge_shapes(_item(content).shape, item.shape)
+        shape = merge_shapes(item_of(content).shape, item.shape)
         return list_spec(length, item._replace(shape=shape))
-    return list_spec(length, _item(content).join(item))
+    return list_spec(length, item_of(content).join(item))
 
 
 def with_length(handle: Value, length: int | None) -> TensorSpec:
     if (content := handle.spec.content) is None:
         return TensorSpec(VARIANT)
     if type(content) is Vacant:
-        return TensorSpec(VARIANT, (), Vacant.of(content.dtype, length, _item(content).shape))
-    return list_spec(length, _item(content))
+        return TensorSpec(VARIANT, (), Vacant.of(content.dtype, length, item_of(content).shape))
+    return list_spec(length, item_of(content))
 
 
 def item_spec(handle: Value, dtype: DType, hint: Value) -> TensorSpec:
     """What reading one item gives. If it was never set, `hint` has a say in its shape."""
-    item = _item(_content(handle, dtype))
+    item = item_of(_content(handle, dtype))
     if hint.constant is None or not are_compatible(item.shape, read_item_shape(hint.constant)):
         return TensorSpec(dtype)
     if type(handle.spec.content) is Vacant:

@@ -35,9 +35,6 @@ def write_rows(ufunc: np.ufunc | None, target: Array, rows: Array, updates: Arra
 
 
 def check_updates(shape: Sizes, indices: Sizes, updates: Sizes) -> None:
-    # A vector of indices is one index vector, or else a number of plain indices.
-    if len(indices) == 1 and updates == indices + shape[1:] and shape:
-        return
     if (wanted := slices_shape(shape, indices)) != updates:
         raise InvalidArgumentError(
             f"Indices of shape {list(indices)} into shape {list(shape)} need updates of shape "
@@ -50,8 +47,6 @@ def scatter_nd(
 ) -> Array:
     """Change a new C-ordered `target`, and return it."""
     check_updates(target.shape, indices.shape, updates.shape)
-    if indices.ndim == 1 and updates.shape == indices.shape + target.shape[1:]:
-        indices = indices[:, None]
     depth = indices.shape[-1]
     matrix, is_good = locate(indices, target.shape, policy)
     outer, inner = target.shape[:depth], target.shape[depth:]
@@ -83,18 +78,7 @@ class ScatterNd(Indexed):
         return scatter_nd(np.add, target, indices, updates, self.bad_indices_policy)
 
     def gradient(self, dy: Value, y: Value, indices: Value, updates: Value, shape: Value) -> Any:
-        return None, ops.GatherNd(dy, _vectors(indices, updates, y), **self.policy)
-
-
-def _vectors(indices: Value, updates: Value, tensor: Value) -> Any:
-    """The indices, with a vector of plain indices turned into a column."""
-    if indices.shape is not None and len(indices.shape) > 1:
-        return indices
-    is_plain = ops.LogicalAnd(
-        ops.Equal(ops.Rank(indices), 1), ops.Equal(ops.Rank(updates), ops.Rank(tensor))
-    )
-    extra_axis = ops.Fill(ops.Pack([ops.Cast(is_plain, DstT=np.int32)]), np.int64(1))
-    return ops.Reshape(indices, ops.ConcatV2([shape_of(indices), extra_axis], 0))
+        return None, ops.GatherNd(dy, indices, **self.policy)
 
 
 _SCATTER = "tensor: T, indices: Tindices, updates: T -> output: T"
@@ -119,7 +103,7 @@ class TensorScatter(Indexed):
         return scatter_nd(COMBINERS[self.action], target, indices, updates, self.bad_indices_policy)
 
     def gradient(self, dy: Value, y: Value, x: Value, indices: Value, updates: Value) -> Any:
-        indices, policy = _vectors(indices, updates, x), self.policy
+        policy = self.policy
         if self.action in ("Min", "Max"):  # Those that tie share the gradient.
             x_wins = ops.Cast(ops.Equal(x, y), DstT=x.dtype)
             wins = ops.Cast(ops.Equal(updates, ops.GatherNd(y, indices, **policy)), DstT=x.dtype)

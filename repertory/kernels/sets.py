@@ -15,6 +15,7 @@ from repertory.graph.value import Value, ops
 from repertory.kernels.layout import (
     Sizes,
     check_indices,
+    check_rank,
     index_types,
     read_axis,
     read_sizes,
@@ -101,6 +102,7 @@ class Where(_Search):
     differentiable = False
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
+        check_rank(x.shape, 1, "input")
         return np.argwhere(x).astype(INT64, copy=False)
 
 

@@ -120,7 +120,7 @@ class Reshape(_Reshaping):
             # Sizes of zero are left out on both sides, so that an empty tensor has an answer too.
             given = math.prod([size for size in shape if size]) if 0 in sizes else count
             known = math.prod([size for size in sizes if size > 0])
-            sizes[sizes.index(-1)] = given // known if given % known == 0 else -1
+            sizes[sizes.index(-1)] = given // known
         if math.prod(sizes) != count or (sizes and min(sizes) < 0):
             raise InvalidArgumentError(
                 f"Cannot reshape a tensor of shape {list(shape)}, which has {count} values, to "

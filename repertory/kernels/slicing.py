@@ -16,6 +16,7 @@ from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.layout import (
     Canonical,
     Sizes,
+    assign,
     read_sizes,
     read_vector,
     shape_of,
@@ -107,8 +108,7 @@ class Strided(Op):
     def updated(self, x: Array, key: tuple[Any, ...], value: Array) -> Array:
         result = np.array(x)
         check_broadcast(value.shape, np.shape(result[key]))
-        result[key] = value
-        return result
+        return assign(np, result, key, value)
 
 
 def _entries(vector: Value) -> list[Any]:
@@ -160,7 +160,9 @@ def _write(x: Value, key: list[Any], value: Value) -> Any:
     unknown = [axis for axis, index in enumerate(key) if type(index) is Value]
     if not unknown:
         return Window.of(key, x.shape).write(x, value)
-    if key.count(slice(None)) != len(key) - 1:
+    others = [slice(None) if type(index) is Value else index for index in key]
+    window = Window.of(others, x.shape)
+    if len(unknown) > 1 or not window.is_whole(x.shape) or {*map(type, others)} != {slice}:
         return None
     check_broadcast(value.shape, _read_shape(x.shape, key))
     return ops._IndexUpdate(x, key[unknown[0]], value, axis=unknown[0])
@@ -191,8 +193,7 @@ class StridedSliceGrad(Strided, Canonical):
         key = self.key(begin, end, strides)
         if (sliced := np.shape(result[key])) != dy.shape:
             raise InvalidArgumentError(f"dy has shape {list(dy.shape)}, not {list(sliced)}")
-        result[key] = dy
-        return result
+        return assign(np, result, key, dy)
 
     def gradient(self, dy: Value, y: Value, shape: Value, *others: Value) -> Any:
         return None, None, None, None, ops.StridedSlice(dy, *others[:3], **self.masks)

@@ -18,6 +18,7 @@ from repertory.kernels.layout import (
     Sizes,
     along,
     assign,
+    check_indices,
     read_vector,
     reshape,
     shape_of,
@@ -224,6 +225,33 @@ class IndexUpdate(Op):
     def gradient(self, dy: Value, y: Value, x: Value, index: Value, value: Value) -> Any:
         kept = ops._IndexUpdate(dy, index, zero(dy.dtype), axis=self.axis)
         return kept, None, unbroadcast(ops._Index(dy, index, axis=self.axis), value)
+
+
+@register("_Row", "buffer: T, index: Tindex -> item: T", Tindex=INDEX)
+class Row(Op):
+    """An item of a list that is kept as one tensor. The index cannot be negative."""
+
+    portable = False
+
+    def infer(self, buffer: Value, index: Value) -> Any:
+        return buffer.shape[1:]
+
+    def kernel(self, xp: ArrayNamespace, buffer: Array, index: Array) -> Array:
+        check_indices(index, len(buffer), "index")
+        return buffer[int(index)]
+
+
+@register("_SetRow", "buffer: T, index: Tindex, item: T -> output: T", Tindex=INDEX)
+class SetRow(Op):
+    portable = False
+    fresh = True
+
+    def infer(self, buffer: Value, index: Value, item: Value) -> Any:
+        return buffer.shape
+
+    def kernel(self, xp: ArrayNamespace, buffer: Array, index: Array, item: Array) -> Array:
+        check_indices(index, len(buffer), "index")
+        return assign(np, np.array(buffer), int(index), item)
 
 
 def box(shape: Sizes, begin: Sequence[int], size: Sequence[int]) -> tuple[slice, ...]:

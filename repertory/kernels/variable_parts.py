@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from repertory.errors import InvalidArgumentError
+from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
 from repertory.graph.running import RunContext
 from repertory.graph.tensors import INDEX, INEXACT, NUMERIC, REAL, Array, ResourceHandle, Shape
@@ -22,7 +23,9 @@ _SCATTER = "resource: resource, indices: Tindices, updates: dtype ->"
 _SCATTER_ND = "ref: resource, indices: Tindices, updates: T ->"
 
 
-@register("ResourceGather", _GATHER, Tindices=INDEX)
+@register(
+    "ResourceGather", _GATHER, Tindices=INDEX, batch_dims=AttrDef("batch_dims", "int", 0, minimum=0)
+)
 class ResourceGather(Op):
     """Reading a variable copies nothing, so this costs only the rows that it takes."""
 
@@ -31,7 +34,7 @@ class ResourceGather(Op):
 
     def expand(self, handle: Value, indices: Value) -> Any:
         table = ops.ReadVariableOp(handle, dtype=self.output_dtypes[0])
-        return ops.GatherV2(table, indices, max(self.batch_dims, 0), batch_dims=self.batch_dims)
+        return ops.GatherV2(table, indices, self.batch_dims, batch_dims=self.batch_dims)
 
 
 @register("ResourceGatherNd", _GATHER, Tindices=INDEX)
