@@ -199,6 +199,31 @@ def attr_key(value: Any) -> Hashable:
     return key  # type: ignore[no-any-return]
 
 
+_SIMPLE = frozenset({bool, int, str, bytes, type(None), type, *map(type, ANY_DTYPE)})
+
+
+def small_key(values: tuple[Any, ...]) -> Hashable:
+    """A quick key, as exact as `attr_key`. None if a cache should not keep these values alive."""
+    kinds = tuple(map(type, values))
+    if _SIMPLE.issuperset(kinds):
+        return (kinds, values)
+    keys = []
+    for value in values:
+        if type(value) is tuple:
+            keys.append(small_key(value))
+        elif type(value) is np.ndarray:
+            keys.append(attr_key(value) if _is_small_and_fixed(value) else None)
+        else:
+            keys.append(attr_key(value) if type(value) in _SIMPLE or type(value) is float else None)
+    return None if None in keys else tuple(keys)
+
+
+def _is_small_and_fixed(array: Any) -> bool:
+    memory = array.base
+    size = array.nbytes if memory is None else len(memory) if type(memory) is bytes else None
+    return size is not None and size <= 64 and not array.flags.writeable and array.dtype != STRING
+
+
 def attrs_key(attrs: Attrs) -> Hashable:
     return frozenset([(name, attr_key(value)) for name, value in attrs.items()])
 

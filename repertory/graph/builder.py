@@ -103,8 +103,7 @@ class Builder:
         if isinstance(array, Variant):
             raise InvalidArgumentError(f"a {type(array).__name__} cannot be a constant")
         array = frozen(array)
-        definition = OPS["Const"]
-        op = definition.kind(definition, {"dtype": array.dtype, "value": array})
+        op = OPS["Const"].bind({"dtype": array.dtype, "value": array})
         return self._place(op, (), name or "Const", (TensorSpec(array.dtype, array.shape),))[0]
 
     def add(self, op_name: str, /, *inputs: Any, name: str = "", **attrs: Any) -> Any:
@@ -315,6 +314,10 @@ class Builder:
                     given = ", ".join(str(value.spec) for value in inputs)
                     place = f"{op.definition.name}({given})"
                     raise errors.from_exception(exception).within(place) from None
+        if len(shapes) == 1 and inputs and type(shape := shapes[0]) is tuple:
+            specs = inputs[0].node.specs
+            if specs == ((op.output_dtypes[0], shape, None),):
+                return specs  # Shared, so that the garbage collector has less to walk.
         return tuple(
             [
                 shape if type(shape) is TensorSpec else TensorSpec(dtype, _as_shape(shape))

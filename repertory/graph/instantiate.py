@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from repertory.errors import Error, InvalidArgumentError
-from repertory.graph.attrs import SYMBOLIC_GRADIENT, Attrs, FunctionRef, substitute
+from repertory.graph.attrs import SYMBOLIC_GRADIENT, Attrs, FunctionRef, Placeholder, substitute
 from repertory.graph.builder import Builder, find_op
 from repertory.graph.function_def import FunctionDef, NodeDef
 from repertory.graph.graph import Edge, Function, Graph, map_functions
@@ -18,6 +18,8 @@ from repertory.graph.tensors import TensorSpec, describe_dtype
 from repertory.graph.value import Value
 
 __all__ = ["SYMBOLIC_GRADIENT", "add_graph", "instantiate"]
+
+_MAY_HOLD_PLACEHOLDERS = frozenset({Placeholder, FunctionRef, tuple})
 
 
 def instantiate(library: FunctionLibrary, ref: FunctionRef) -> Graph:
@@ -40,7 +42,7 @@ class _Instantiation:
         self._attrs = function.signature.bind(attrs)
         self._builder = Builder(library, fold=False)
         self._tensors: dict[str, list[Value]] = {}  # By `arg` or `node:out`.
-        self._node_names: dict[str, list[str]] = {}  # What `^name` waits for.
+        self._node_names: dict[str, tuple[str, ...]] = {}  # What `^name` waits for.
 
     def build(self) -> Graph:
         function = self._function
@@ -65,10 +67,12 @@ class _Instantiation:
             self._builder.argument(f"{arg.name}_{position}" if arg.is_list else arg.name, spec)
             for position, spec in enumerate(flat_specs([arg], self._attrs))
         ]
-        self._node_names[arg.name] = [value.node.name for value in values]
+        self._node_names[arg.name] = tuple(value.node.name for value in values)
 
     def _add_node(self, node: NodeDef) -> None:
-        attrs = {name: substitute(value, self._attrs) for name, value in node.attrs.items()}
+        attrs = node.attrs
+        if not _MAY_HOLD_PLACEHOLDERS.isdisjoint(map(type, attrs.values())):
+            attrs = {name: substitute(value, self._attrs) for name, value in attrs.items()}
         if callee := self._library.find(node.op):
             signature = callee.signature
             ref = FunctionRef(node.op, attrs)
@@ -85,20 +89,24 @@ class _Instantiation:
             if not node.inputs or node.inputs[0].startswith("^"):
                 attrs = self._with_shared_name(definition, node, attrs)
             op = definition.bind(attrs)
-            signature, attrs = op.definition.signature, dict(op.attrs)
+            signature, attrs = definition.signature, op.attrs
         inputs, waits = self._inputs(node, len(op.input_dtypes))
         builder = self._builder
         builder.waits, builder.device, builder.source = waits, node.device, node.source
-        outputs = iter(builder.apply(op, inputs, name=node.name))
-        self._node_names[node.name] = [next(reversed(builder.nodes))]
+        outputs = builder.apply(op, inputs, name=node.name)
+        self._node_names[node.name] = (next(reversed(builder.nodes)),)
+        if len(signature.outputs) == 1:
+            self._tensors[f"{node.name}:{signature.outputs[0].name}"] = outputs
+            return
+        remaining = iter(outputs)
         for arg in signature.outputs:
             count = len(arg.dtypes(attrs))
-            self._tensors[f"{node.name}:{arg.name}"] = list(itertools.islice(outputs, count))
+            self._tensors[f"{node.name}:{arg.name}"] = list(itertools.islice(remaining, count))
 
-    def _with_shared_name(self, definition: OpDef, node: NodeDef, attrs: Attrs) -> dict[str, Any]:
+    def _with_shared_name(self, definition: OpDef, node: NodeDef, attrs: Attrs) -> Attrs:
         """A resource with no name of its own takes its node's."""
         if attrs.get("shared_name") or not hasattr(definition.kind, "shared_name"):
-            return dict(attrs)
+            return attrs
         return {**attrs, "shared_name": f"{self._function.name}/{node.name}"}
 
     def _inputs(self, node: NodeDef, count: int) -> tuple[list[Value], tuple[str, ...]]:
@@ -122,7 +130,7 @@ class _Instantiation:
                 raise InvalidArgumentError(
                     f"Expected input {text!r} to be a control input, as {count} inputs are needed"
                 )
-        return values, tuple(dict.fromkeys(waits))
+        return values, tuple(dict.fromkeys(waits)) if waits else ()
 
     def _find(self, text: str) -> list[Value]:
         if text in self._tensors:
@@ -136,7 +144,7 @@ class _Instantiation:
         hint = f"; that node has {', '.join(known)}" if known else ""
         raise InvalidArgumentError(f"Tensor {text!r} is not found{hint}")
 
-    def _waits(self, name: str) -> list[str]:
+    def _waits(self, name: str) -> tuple[str, ...]:
         if name not in self._node_names:
             raise InvalidArgumentError(f"Control input '^{name}' is not found")
         return self._node_names[name]
@@ -164,6 +172,9 @@ def _in_dependency_order(function: FunctionDef, arguments: set[str]) -> Iterator
         pending[node.name] = node
     for root in function.nodes:
         if root.name not in pending:
+            continue
+        if not root.inputs:
+            yield pending.pop(root.name)
             continue
         path = {root.name: iter(root.inputs)}
         while path:

@@ -21,7 +21,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from repertory.errors import AlreadyExistsError
-from repertory.graph.attrs import AttrDef, Attrs, Required, attr_key, attrs_key
+from repertory.graph.attrs import AttrDef, Attrs, Required, attr_key, small_key
 from repertory.graph.signature import Signature, parse_signature
 from repertory.graph.tensors import PLAIN, DType
 
@@ -102,7 +102,7 @@ class Op:
     @functools.cached_property
     def fingerprint(self) -> Hashable:
         """Equal for ops of one name with equal attrs."""
-        return (self.definition.name, attrs_key(self.attrs))
+        return (self.definition.name, attr_key(tuple(self.attrs.values())))
 
     @functools.cached_property
     def can_fold(self) -> bool:
@@ -155,7 +155,7 @@ class OpDef:
         self.kind = kind
         self._text = text
         self._declared = declared
-        self._bound: dict[Hashable, Op] = {}  # Nodes with equal attrs share one op.
+        self._bound: dict[Hashable, Op] = {}  # Nodes with equal, small attrs share one op.
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -186,16 +186,14 @@ class OpDef:
         return tuple(attr.name for attr in self.signature.attrs if "func" in attr.kind)
 
     @functools.cached_property
-    def _is_shareable(self) -> bool:
-        """Whether its attrs are all small values, which a cache may keep alive."""
-        heavy = ("tensor", "func", "any")
-        return not any(kind in attr.kind for attr in self.signature.attrs for kind in heavy)
+    def _attr_names(self) -> tuple[str, ...]:
+        return tuple(attr.name for attr in self.signature.attrs)
 
     def bind(self, attrs: Attrs) -> Op:
         """Attrs that the op does not declare, such as `_output_shapes`, are dropped."""
-        if not self._is_shareable:
+        values = tuple([attrs.get(name, Required) for name in self._attr_names])
+        if (key := small_key(values)) is None:
             return self._bind(attrs)
-        key = tuple([attr_key(attrs.get(attr.name, Required)) for attr in self.signature.attrs])
         if (op := self._bound.get(key)) is None:
             if len(self._bound) >= _MAX_SHARED:
                 self._bound.clear()
