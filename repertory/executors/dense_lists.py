@@ -7,6 +7,7 @@ the buffer unless it is done in place, so the result is of use only to a compile
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from repertory.executors.trip_counts import constant_of
 from repertory.graph.builder import Builder
 from repertory.graph.control_flow import branches_of, loop_of, with_branches, with_loop
 from repertory.graph.graph import Edge, Graph, Node
-from repertory.graph.passes import tidy
+from repertory.graph.passes import prune, tidy
+from repertory.graph.op import Op
 from repertory.graph.tensors import BOOL, INT32, INT64, NOTHING, NUMERIC, VARIANT, TensorSpec
 from repertory.graph.value import Value, ops
 from repertory.kernels.list_specs import Vacant, item_of, length_of, read_item_shape
@@ -27,6 +29,7 @@ from repertory.kernels.list_specs import Vacant, item_of, length_of, read_item_s
 MAX_BUFFER_BYTES = 64 * 2**20  # For a buffer that starts as zeros, and may never be filled.
 
 _EMPTIES = {"EmptyTensorList", "_EmptyTape"}
+_MAKERS = {*_EMPTIES, "TensorListReserve"}
 _PUSHES = {"TensorListPushBack", "_TapePush"}
 _POPS = {"TensorListPopBack", "_TapePop"}
 _STACK_OPS = {*_EMPTIES, *_PUSHES, *_POPS, "TensorListLength"}
@@ -68,10 +71,26 @@ def densify_lists(graph: Graph) -> Graph:
     if not any(VARIANT in node.op.output_dtypes for node in graph.walk()):
         return graph
     storages: dict[Place, Storage] = {}
-    for family in Families(graph, _STACK_OPS | _FIXED_OPS).all():
+    unshared = _unshare(graph)
+    for family in Families(unshared, _STACK_OPS | _FIXED_OPS).all():
         if storage := _choose_storage(family):
             storages |= dict.fromkeys(family.specs, storage)
-    return _rewrite(graph, (), storages) if storages else graph
+    return _rewrite(unshared, (), storages) if storages else graph
+
+
+def _unshare(graph: Graph) -> Graph:
+    """Give each use of a new list its own. Merged as equals, they may yet be filled differently."""
+    nodes, names = [], (f"list_{number}" for number in itertools.count())
+    for node in graph.nodes:
+        inputs = list(node.inputs)
+        for position, edge in enumerate(inputs):
+            if (maker := graph.by_name[edge.node]).kind in _MAKERS:
+                name = next(name for name in names if name not in graph.by_name)
+                nodes.append(maker._replace(name=name))
+                inputs[position] = Edge(name)
+        op = _with_graphs(node, [_unshare(held) for held in _held_graphs(node)])
+        nodes.append(node._replace(op=op, inputs=tuple(inputs)))
+    return prune(graph.with_nodes(tuple(nodes)))
 
 
 def _choose_storage(family: Family) -> Storage | None:
@@ -164,7 +183,11 @@ def _rewrite(graph: Graph, path: Path, storages: dict[Place, Storage]) -> Graph:
                 results = _translate(builder, node, inputs, storage)
         else:
             specs = tuple(spec for edge in node.outputs for spec in specs_of(edge))
-            op = _with_rewritten_graphs(node, path, storages)
+            held = [
+                _rewrite(inner, (*path, (node.name, number)), storages)
+                for number, inner in enumerate(_held_graphs(node))
+            ]
+            op = _with_graphs(node, held)
             results = builder.apply(op, inputs, name=node.name, specs=specs)
         remaining = iter(results)
         values |= {edge: [next(remaining) for _ in specs_of(edge)] for edge in node.outputs}
@@ -173,15 +196,14 @@ def _rewrite(graph: Graph, path: Path, storages: dict[Place, Storage]) -> Graph:
     return tidy(builder.finish(graph.name, [v for edge in graph.outputs for v in values[edge]]))
 
 
-def _with_rewritten_graphs(node: Node, path: Path, storages: dict[Place, Storage]) -> Any:
-    loop = loop_of(node.op)
-    graphs = [
-        _rewrite(graph, (*path, (node.name, number)), storages)
-        for number, graph in enumerate(loop or branches_of(node.op))
-    ]
+def _held_graphs(node: Node) -> tuple[Graph, ...]:
+    return loop_of(node.op) or branches_of(node.op)
+
+
+def _with_graphs(node: Node, graphs: list[Graph]) -> Op:
     if not graphs:
         return node.op
-    return with_loop(node.op, *graphs) if loop else with_branches(node.op, graphs)
+    return with_loop(node.op, *graphs) if loop_of(node.op) else with_branches(node.op, graphs)
 
 
 def _translate(builder: Builder, node: Node, xs: list[Value], storage: Storage) -> Sequence[Value]:

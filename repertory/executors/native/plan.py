@@ -25,7 +25,7 @@ DTYPES = INTEGER | {BOOL, FLOAT32, FLOAT64}
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
-VIEW_OPS: set[str] = set()
+VIEW_OPS = {"Const"}
 
 
 class UnsupportedError(Exception):
@@ -87,8 +87,6 @@ class Plan:
 
     def constant(self, value: Any, dtype: DType | None = None) -> View:
         array = np.asarray(value, dtype)
-        if array.dtype not in DTYPES or not array.size:
-            raise UnsupportedError
         return self.derived(array.dtype, array.shape, lambda: array)
 
     def derived(self, dtype: DType, shape: Sequence[int], make: Callable[[], Array]) -> View:
@@ -117,6 +115,12 @@ class Plan:
         return total
 
     def write(self, target: View, source: View) -> None:
+        """The source broadcasts, and may have further leading axes of size 1."""
+        sizes = zip(source.shape[::-1], (*target.shape[::-1], *[1] * len(source.shape)), strict=False)
+        if any(mine not in (1, theirs) for mine, theirs in sizes):
+            raise UnsupportedError
+        while len(source.shape) > len(target.shape):
+            source = source.without(0)
         self.add(Statement("Cast", [source.broadcast(target.shape)], target))
 
     def contiguous(self, view: View) -> View:
@@ -148,7 +152,14 @@ class Plan:
 
     def lower_node(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         breathe()
+        if node.kind == "Const":  # It may be an empty shape, or the text of an assertion.
+            return [self.constant(node.attrs["value"])]
+        static = node.op.static_positions()
+        data = [view for position, view in enumerate(inputs) if position not in static]
+        data = data[:1] if node.kind == "Assert" else data
         if node.kind not in RULES or not all(map(is_plain, node.specs)):
+            raise UnsupportedError
+        if not all(view.dtype in DTYPES and view.size for view in data):
             raise UnsupportedError
         results = RULES[node.kind](self, node, *node.op.group(inputs))
         views: Sequence[View] = node.op.flatten(results)

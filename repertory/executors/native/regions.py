@@ -77,7 +77,8 @@ class _Cutter:
 
     def add_native(self, node: Node) -> None:
         nodes = [*self.views_for(node.inputs, self._region), node]
-        waits = any(edge.node in self._deferred for member in nodes for edge in member.inputs)
+        sources = {edge.node for member in nodes for edge in member.inputs}
+        waits = any(name in self._deferred and name not in self.floating for name in sources)
         if waits or len(self._region) >= _MAX_NODES or (node.stateful and self._deferred):
             self.close()
             nodes = [*self.views_for(node.inputs, ()), node]

@@ -30,14 +30,15 @@ class _Compiler:
 
     def can_lower(self, node: Node, graph: Graph) -> bool:
         if node.kind not in RULES:
-            return False
+            return node.kind == "Const"
         plan, inputs = Plan(self._target, self._threads), []
         try:
             for edge in node.inputs:
                 producer = graph.by_name[edge.node]
-                is_constant = producer.kind == "Const"
-                made = plan.lower_node(producer, [])[0] if is_constant else None
-                inputs.append(made or plan.new_like(graph.spec(edge)))
+                if producer.kind == "Const":
+                    inputs.append(plan.constant(producer.attrs["value"]))
+                else:
+                    inputs.append(plan.new_like(graph.spec(edge)))
             plan.lower_node(node, inputs)
         except UnsupportedError:
             return False
@@ -71,7 +72,7 @@ class _Compiler:
         return prune(Graph(graph.name, tuple(nodes.values()), results, tuple(set(must_run))))
 
     def _with_compiled_graphs(self, node: Node) -> Node:
-        if not any(isinstance(function, Graph) for function in functions_in(node.attrs)):
+        if not any(isinstance(function, Graph) for function in node.op.functions):
             return node
         attrs = map_functions(node.attrs, lambda f: self.compile(f) if isinstance(f, Graph) else f)
         return node._replace(op=node.op.definition.bind(attrs))

@@ -73,7 +73,7 @@ class Storage:
         """An output is idle until it is first written, so large temporaries can use it."""
         idle_until = {b: self._lives[b][0] for b in outputs if b.nbytes >= _WORTH_LODGING}
         hosts = {}
-        large = [buffer for buffer in temporaries if buffer.nbytes >= _WORTH_LODGING]
+        large = [b for b in temporaries if b.nbytes >= max(_WORTH_LODGING, _REGISTER_BYTES + 1)]
         for buffer in sorted(large, key=lambda buffer: -self._lives[buffer][1]):
             born, last = self._lives[buffer]
             for host, limit in idle_until.items():

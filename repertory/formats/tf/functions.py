@@ -148,6 +148,9 @@ class Functions(Mapping[str, RawNode]):
                 return RawNode(name, "StatefulPartitionedCall", (), attrs)
         except Unsupported as what:
             return RawNode(name, f"{op} ({what})")
+        if op == "PlaceholderWithDefault":
+            attrs["T"] = attrs["dtype"]
+        op = _RENAMED.get(op, op)
         if op[:1] == "_" or op == "RemoteCall" or (op in OPS and OPS[op].kind.blocking):
             return RawNode(name, f"{op} (not allowed in a model)")
         if op == "DeviceIndex":
@@ -155,9 +158,7 @@ class Functions(Mapping[str, RawNode]):
             return constant(name, devices.index(b"CPU"), INT32)
         if op == "Placeholder" and 0 < self._version <= _SCALARS_WERE_UNKNOWN:
             attrs["shape"] = attrs.get("shape") or None
-        if op == "PlaceholderWithDefault":
-            attrs["T"] = attrs["dtype"]
-        return RawNode(name, _RENAMED.get(op, op), (), attrs)
+        return RawNode(name, op, (), attrs)
 
     def _definition(self, name: str) -> Any:
         """Keras writes a layer once for each kind of device. Whichever is named, take the CPU's."""

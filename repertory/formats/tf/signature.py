@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from repertory import errors
 from repertory.errors import InvalidArgumentError
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.library import FunctionLibrary
-from repertory.graph.tensors import STRING, Array, TensorSpec, as_tensor, spec_of
+from repertory.graph.tensors import STRING, Array, DType, Shape, TensorSpec, Variant, as_tensor, spec_of
 from repertory.graph.variables import Cell
 from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
 
@@ -44,7 +44,7 @@ class ModelSignature(FunctionObject):
         """Why it cannot run, if it cannot."""
         self._concrete: ConcreteFunction | None = None
         # Each input's name, dtype, and the shapes that it has been seen to admit.
-        self._checks: list[tuple[str, Any, set[tuple[int, ...]]]] = [
+        self._checks: list[tuple[str, Any, set[Shape]]] = [
             (key, spec.dtype, set()) for key, spec in inputs.items()
         ]
         required = [key for key in inputs if key not in defaults] or list(inputs)
@@ -98,16 +98,17 @@ class ModelSignature(FunctionObject):
             else:
                 return self._concrete, tensors
         named = self._by_name(args, kwargs)
-        return self._bind(named) if all(map(_is_quick, named.values())) else None
+        return self._bind(named, _as_input) if all(map(_is_quick, named.values())) else None
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        return self._bind(self._by_name(args, kwargs))
+        return self._bind(self._by_name(args, kwargs), _as_input)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Run on this thread or, inside `rp.function` and `rp.grad`, join the trace."""
         from repertory.tracer.calling import call_concrete
 
-        results: dict[str, Any] = call_concrete(*self.resolve(args, kwargs))
+        bound = self._bind(self._by_name(args, kwargs), _as_traced_input)
+        results: dict[str, Any] = call_concrete(*bound)
         return results
 
     def __str__(self) -> str:
@@ -142,38 +143,59 @@ class ModelSignature(FunctionObject):
             raise self._refusal(f"Missing input {', '.join(map(repr, missing))}")
         return named
 
-    def _bind(self, named: Mapping[str, Any]) -> Bound:
+    def _bind(self, named: Mapping[str, Any], convert: Callable[[Any, DType], Any]) -> Bound:
         tensors = []
         for key, dtype, shapes in self._checks:
-            spec = self.inputs[key]
             try:
-                tensor = _as_input(named[key], spec)
+                tensor = convert(named[key], dtype)
             except (InvalidArgumentError, OverflowError, UnicodeError) as error:
-                raise self._refusal(f"Input {key!r} should be {spec}: {error}") from None
-            found = f"Input {key!r} should be {spec}, but is {spec_of(tensor)}"
+                raise self._refusal(f"Input {key!r} should be {self.inputs[key]}: {error}") from None
             if tensor.dtype != dtype:
-                is_numeric = STRING not in (dtype, tensor.dtype)
-                raise self._refusal(found + f". Convert it with .astype(np.{dtype})" * is_numeric)
-            if not spec.admits(tensor.shape):
-                lacks_batch = spec.admits((1, *tensor.shape))
-                raise self._refusal(found + ". Add a batch axis, as in x[None]" * lacks_batch)
+                hint = f". Convert it with .astype(np.{dtype})"
+                raise self._mismatch(key, tensor, "" if STRING in (dtype, tensor.dtype) else hint)
+            if not _agree(self.inputs[key], shape := _spec_of(tensor).shape):
+                lacks_batch = _agree(self.inputs[key], (1, *(shape or ())))
+                raise self._mismatch(key, tensor, ". Add a batch axis, as in x[None]" * lacks_batch)
             if dtype != STRING:  # An array of objects has to be looked into every time.
                 if len(shapes) >= _MAX_REMEMBERED_SHAPES:
                     shapes.clear()
-                shapes.add(tensor.shape)
+                shapes.add(shape)
             tensors.append(tensor)
         return self.only_concrete(), tensors
 
+    def _mismatch(self, key: str, tensor: Any, hint: str) -> InvalidArgumentError:
+        found = _spec_of(tensor)
+        return self._refusal(f"Input {key!r} should be {self.inputs[key]}, but is {found}{hint}")
 
-def _as_input(value: Any, spec: TensorSpec) -> Any:
+
+def _as_input(value: Any, dtype: DType) -> Any:
     """Scalars and lists take the declared dtype. An array keeps its own."""
-    if type(value).__module__.startswith("repertory.tracer"):
-        return _as_traced_input(value, spec)
-    return as_tensor(value.item() if isinstance(value, np.generic) else value, spec.dtype)
+    if isinstance(value, Variant):
+        raise InvalidArgumentError(f"a {type(value).__name__} is not an array")
+    return as_tensor(value.item() if isinstance(value, np.generic) else value, dtype)
 
 
-def _as_traced_input(value: Any, spec: TensorSpec) -> Any:
-    return value
+def _as_traced_input(value: Any, dtype: DType) -> Any:
+    from repertory.tracer import array
+
+    if not array.holds_traced(value):
+        return _as_input(value, dtype)
+    traced = array.traced(value)
+    is_array = array.is_traced(value) and not value.is_scalar
+    can_round = dtype != STRING and np.can_cast(traced.dtype, dtype, "same_kind")
+    return array.cast(traced, dtype) if can_round and not is_array else traced
+
+
+def _spec_of(tensor: Any) -> TensorSpec:
+    return spec_of(tensor) if type(tensor) is np.ndarray else tensor.read().spec
+
+
+def _agree(declared: TensorSpec, shape: Shape) -> bool:
+    """In a trace, sizes may be unknown."""
+    if declared.shape is None or shape is None:
+        return True
+    pairs = zip(declared.shape, shape, strict=False)
+    return len(declared.shape) == len(shape) and all(None in p or p[0] == p[1] for p in pairs)
 
 
 def _is_quick(value: Any) -> bool:

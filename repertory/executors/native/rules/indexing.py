@@ -38,6 +38,13 @@ def _set_row(plan: Plan, node: Node, x: View, index: View, item: View) -> View:
     return result
 
 
+@rule("_IndexUpdate")
+def _update_at_index(plan: Plan, node: Node, x: View, index: View, value: View) -> View:
+    result = plan.copy_of(x)
+    plan.write(_at(plan, result, node.attrs["axis"] % len(x.shape), index, wraps=True), value)
+    return result
+
+
 @rule("_DynamicSlice", is_view=True)
 def _dynamic_slice(plan: Plan, node: Node, x: View, begin: View) -> View:
     if begin.shape != (len(x.shape),):

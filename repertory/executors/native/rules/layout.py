@@ -11,11 +11,6 @@ from repertory.graph.graph import Node
 _MAX_PIECES = 256
 
 
-@rule("Const", is_view=True)
-def _constant(plan: Plan, node: Node) -> View:
-    return plan.constant(node.attrs["value"])
-
-
 @rule("Reshape ExpandDims Squeeze Identity", is_view=True)
 def _reshape(plan: Plan, node: Node, x: View, *sizes: View) -> View:
     for view in sizes:
@@ -51,10 +46,7 @@ def _slice(plan: Plan, node: Node, x: View) -> Any:
 @rule("_SliceUpdate")
 def _update_slice(plan: Plan, node: Node, x: View, value: View) -> View:
     result = plan.copy_of(x)
-    window = _window(node, result)
-    plan.write(
-        window, plan.reshape(value, value.shape[-len(window.shape) :] if window.shape else ())
-    )
+    plan.write(_window(node, result), value)
     return result
 
 

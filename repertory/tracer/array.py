@@ -1,0 +1,353 @@
+"""What a traced function gets in place of an array or a float, and how rules make new ones."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from repertory.errors import UnimplementedError
+from repertory.graph.tensors import Array, DType, TensorSpec, as_dtype, as_tensor
+from repertory.graph.value import Value
+from repertory.tracer.aliasing import Aliased, View
+from repertory.tracer.trace import active_trace, refuse
+
+PYTHON_NUMBERS = (bool, int, float, complex)
+_PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+
+_USE_CONTROL_FLOW = (
+    "Python cannot branch on a traced array, whose values are known only when it runs. "
+    "Use rp.cond, rp.while_loop or np.where"
+)
+_USE_ARRAYS = (
+    "a traced array cannot become a Python number, since its values are known only when it runs. "
+    "Keep it an array (x.astype(np.float32) for np.float32(x), np.exp for math.exp), fill an "
+    "array made by np.zeros(shape, like=x), use rp.cond or np.where for decisions, or move this "
+    "code into an @rp.kernel"
+)
+_USE_AN_INDEX_ARRAY = (
+    "a traced integer cannot be a size, a slice bound or an index into a list or a plain array. "
+    "Use np.take(table, i, axis=0), x[i + np.arange(n)] or rp.while_loop, pass a Python int, or "
+    "move this code into an @rp.kernel"
+)
+_USE_LIKE = (
+    "a traced array cannot become a plain one, since its values are known only when it runs. "
+    "Add like=x to np.array, np.asarray or np.zeros; use np.stack for a list, np.dot(w, x) for "
+    "w.dot(x), np.take(table, i, axis=0) for table[i] and np.where for table[mask]; or move code "
+    "that needs real arrays into an @rp.kernel"
+)
+
+
+class TracedArray(Aliased):
+    """`is_scalar` marks what NumPy would give as an immutable scalar, not as a 0-d array, and
+    `is_weak` what would be a Python number, which takes the dtype of the array that it meets."""
+
+    __slots__ = ("is_scalar", "is_weak")
+
+    def __init__(self, value: Value, *, is_scalar: bool = False, is_weak: bool = False) -> None:
+        super().__init__(value)
+        self.is_scalar = is_scalar or is_weak
+        self.is_weak = is_weak
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Makes `isinstance` answer as it would for the real thing."""
+        if self.is_weak:
+            return _PYTHON_TYPES[self.dtype.kind]
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.spec.dtype
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """The shape, with None for a size that depends on values."""
+        sizes = self._value.spec.shape
+        if sizes is None:
+            raise _unknown_size()
+        return sizes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if None in (sizes := self.sizes):
+            raise _unknown_size()
+        return sizes
+
+    @property
+    def is_static(self) -> bool:
+        return self._value.spec.is_static
+
+    @property
+    def ndim(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def __repr__(self) -> str:
+        return f"<traced {self._value.spec}>"
+
+    def __format__(self, format_spec: str) -> str:
+        if not format_spec and not self.is_weak:
+            return repr(self)
+        return format(self.known(_USE_ARRAYS), format_spec)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d array")
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _rules().indexing.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _rules().indexing.set_item(self, key, value)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return _rules().table.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _rules().table.call_function(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _rules().methods.attribute(self, name)
+
+    def __copy__(self) -> Any:
+        return self if self.is_scalar else TracedArray(self.read())
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.__copy__()
+
+    def known(self, otherwise: str) -> Any:
+        """The real thing, if it is known now or can be by tracing again for this call's scalars."""
+        value = self.read()
+        if (array := value.constant) is not None:
+            return array.item() if self.is_weak else array[()] if self.is_scalar else array
+        trace = active_trace()
+        trace.attempt.needed_values |= trace.scalars_behind(value) or set()
+        raise refuse(otherwise)
+
+    def __bool__(self) -> bool:
+        return bool(self.known(_USE_CONTROL_FLOW))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
+
+    def __float__(self) -> float:
+        return float(self.known(_USE_ARRAYS))
+
+    def __int__(self) -> int:
+        return int(self.known(_USE_ARRAYS))
+
+    def __complex__(self) -> complex:
+        return complex(self.known(_USE_ARRAYS))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None and not self.is_weak:
+            return np.round(self, digits)  # type: ignore[call-overload]
+        return round(self.known(_USE_ARRAYS), digits)
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iub" or self.ndim:
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self.known(_USE_AN_INDEX_ARRAY))
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.known(_USE_ARRAYS))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = np.array(self.known(_USE_LIKE), dtype, copy=copy)
+        if not (array.flags.writeable or self.memory.read_only):
+            self.memory.read_only = "a plain array shares this one's memory. Write to a .copy()"
+        return array
+
+    def __eq__(self, other: object) -> Any:
+        return _rules().operators.binary("eq", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _rules().operators.binary("ne", self, other)
+
+
+def _rules() -> Any:
+    """There are many rules, so they are imported when the first function is traced."""
+    from repertory.tracer import rules
+
+    return rules
+
+
+def _unknown_size() -> Exception:
+    return refuse(
+        "the size of this array depends on values, as that of x[mask] does. Ufuncs, reductions and "
+        "assignment work on it, and it can be returned; for anything else keep the shape fixed "
+        "with np.where, or move this code into an @rp.kernel",
+        UnimplementedError,
+    )
+
+
+def _add_operators() -> None:
+    def define(name: str, method: Callable[..., Any]) -> None:
+        setattr(TracedArray, f"__{name}__", method)
+
+    arithmetic = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
+    for name in arithmetic.split():
+        define(name, lambda a, b, name=name: _rules().operators.binary(name, a, b))
+        define(f"r{name}", lambda a, b, name=name: _rules().operators.binary(name, b, a))
+        define(f"i{name}", lambda a, b, name=name: _rules().operators.in_place(name, a, b))
+    for name in ("lt", "le", "gt", "ge"):
+        define(name, lambda a, b, name=name: _rules().operators.binary(name, a, b))
+    for name in ("neg", "pos", "abs", "invert"):
+        define(name, lambda a, name=name: _rules().operators.unary(name, a))
+
+
+_add_operators()
+
+
+def is_traced(value: Any) -> bool:
+    return type(value) is TracedArray
+
+
+def is_weak(value: Any) -> bool:
+    return value.is_weak if type(value) is TracedArray else type(value) in PYTHON_NUMBERS
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether this leaf of a tree can be an edge of a graph."""
+    return isinstance(value, (TracedArray, np.ndarray, np.number, np.bool_, *PYTHON_NUMBERS))
+
+
+def holds_traced(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(holds_traced, value))
+    return type(value) is TracedArray
+
+
+def wrap(value: Value) -> TracedArray:
+    """A new array, or a scalar if it has no axes."""
+    return TracedArray(value, is_scalar=value.shape == ())
+
+
+def unwrap(value: Any) -> Value:
+    """The graph's value for a traced array, or for anything that NumPy makes an array of."""
+    if type(value) is TracedArray:
+        return value.read()
+    if holds_traced(value):
+        return _rules().joining.stack(value).read()  # type: ignore[no-any-return]
+    if type(value) is not np.ndarray or value.dtype.kind not in "biufc" or not value.dtype.isnative:
+        value = plain(value)
+    return active_trace().constant(value)
+
+
+def plain(value: Any) -> Array:
+    """Like `np.asarray`, but it refuses what means more than its elements."""
+    if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):
+        raise refuse(
+            f"a {type(value).__name__} has its own rules, which tracing would lose. Convert it "
+            "with np.asarray, or use it inside an @rp.kernel"
+        )
+    return as_tensor(value)
+
+
+def traced(value: Any, dtype: Any = None) -> TracedArray:
+    """Like `np.asarray`. The result is not weak."""
+    if dtype is not None:
+        return cast(value, dtype)
+    return value if type(value) is TracedArray and not value.is_weak else wrap(unwrap(value))
+
+
+def cast(value: Any, dtype: Any) -> TracedArray:
+    """It may return `value` itself."""
+    dtype = as_dtype(dtype)
+    if type(value) in PYTHON_NUMBERS:
+        with np.errstate(over="ignore"):
+            return wrap(active_trace().constant(np.asarray(value, dtype)))
+    array = traced(value)
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind == "c" and dtype.kind == "b":
+        return traced(array != 0)
+    return with_sizes(op("Cast", array, DstT=dtype), array.sizes)
+
+
+def op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
+    """Add one of TensorFlow's ops. Traced arrays go in, alone or in lists, and come out."""
+    results = active_trace().add(name, *map(_operand, inputs), **attrs)
+    return wrap(results) if type(results) is Value else [wrap(value) for value in results]
+
+
+def _operand(given: Any) -> Any:
+    if type(given) is list:
+        return [_operand(item) for item in given]
+    return given.read() if type(given) is TracedArray else given
+
+
+def with_sizes(array: TracedArray, sizes: Sequence[int | None]) -> TracedArray:
+    """Say what is known of a new array's shape, which the graph loses after an unknown size."""
+    if not array.is_static:
+        array._value.spec = TensorSpec(array.dtype, tuple(sizes))
+        array.is_scalar = not sizes
+    return array
+
+
+def fresh(array: TracedArray, *, in_c_order: bool = False) -> TracedArray:
+    """A new, writable array with these values, even if it has no axes."""
+    result = TracedArray(array.read())
+    result.memory.in_c_order = in_c_order
+    return result
+
+
+def view_of(
+    parent: TracedArray,
+    take: Callable[[TracedArray], TracedArray],
+    put: Callable[[TracedArray, TracedArray], TracedArray] | None,
+) -> TracedArray:
+    """The alias of `parent` that `take` gives. See `View`."""
+    view = View(
+        lambda whole: take(wrap(whole)).read(),
+        put and (lambda whole, part: put(wrap(whole), wrap(part)).read()),
+    )
+    result = TracedArray(view.take(parent.read()))
+    return result if parent.is_scalar else result.make_view_of(parent, view)
+
+
+def perhaps_view_of(parent: TracedArray, result: TracedArray) -> TracedArray:
+    """For what NumPy gives as a view or as a copy, depending on the layout."""
+    return fresh(result) if parent.is_scalar else fresh(result).make_view_of(parent, None)
+
+
+def read_only(array: TracedArray, why: str) -> TracedArray:
+    array.memory.read_only = why
+    return array
+
+
+def stand_in(value: Value, like: Any) -> TracedArray:
+    """A traced array that is the same sort of thing as `like`: array, scalar or Python number."""
+    is_scalar = like.is_scalar if is_traced(like) else not isinstance(like, np.ndarray)
+    return TracedArray(value, is_scalar=is_scalar, is_weak=is_weak(like))

@@ -1,0 +1,206 @@
+"""`@rp.function`, and its cache of traces."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import logging
+import threading
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from repertory.errors import Error, InvalidArgumentError
+from repertory.tracer import trees
+from repertory.tracer.arguments import SLOW, Arguments, parameters_of
+from repertory.tracer.calling import call_concrete
+from repertory.tracer.function_object import Bound, FunctionObject
+from repertory.tracer.recording import Recorded, Recorder
+from repertory.tracer.trace import current_trace
+from repertory.tracer.widening import widened
+
+MAX_TRACES = 64
+MAX_TRACES_PER_SIGNATURE = 8  # These differ in what they read from outside.
+_WARN_AFTER_TRACES = 200
+
+_logger = logging.getLogger("repertory")
+_clock = itertools.count()
+
+
+class _Entry:
+    __slots__ = ("check", "concrete", "key", "last_used", "match", "pinned")
+
+    def __init__(self, arguments: Arguments, recorded: Recorded) -> None:
+        self.key = arguments.key
+        self.concrete, self.check, self.pinned = recorded
+        self.match = arguments.matcher(self.pinned, self.check.changed)
+        self.last_used = next(_clock)
+
+
+def _no_match(args: Any, kwargs: Any) -> None:
+    return None
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", None) or getattr(function, "name", None)
+    return name if isinstance(name, str) else type(function).__name__
+
+
+def keywords_of(function: Callable[..., Any]) -> frozenset[str]:
+    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return frozenset(p.name for p in parameters_of(function) if p.kind in by_keyword)
+
+
+class TracedFunction(FunctionObject):
+    """NumPy code that a runtime can run. Called directly, it is the code as written.
+
+    With `traces_directly`, a direct call outside any trace evaluates a trace instead.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *, name: str = "", traces_directly: bool = False
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.name = name or name_of(function)
+        self.parameters = keywords_of(function)
+        self.traced_parts = (function,)
+        self._function = function
+        self._traces_directly = traces_directly
+        # `lookup` reads these with no lock, so they are replaced and never changed.
+        self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
+        self._latest: tuple[Callable[..., Any], Any] = (_no_match, None)
+        self._lock = threading.RLock()
+        self._trace_count = 0
+
+    def __repr__(self) -> str:
+        traces = sum(map(len, self._entries.values()))
+        return f"<repertory function {self.name}, with {traces} trace{'s' * (traces != 1)}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_trace() is not None:
+            return widened(self._function)(*args, **kwargs)
+        if self._traces_directly:
+            return call_concrete(*self.resolve(args, kwargs))
+        return self._function(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Each instance has its own traces of a method, which go when it does."""
+        if instance is None:
+            return self
+        if current_trace() is not None or not isinstance(getattr(instance, "__dict__", 0), dict):
+            return _Method(self, instance)
+        methods = vars(instance).get(trees.BOUND_METHODS)
+        if methods is None or methods.instance is not instance:  # It may have been copied.
+            methods = vars(instance)[trees.BOUND_METHODS] = _Methods(instance)
+        if self not in methods.bound:
+            bound = types.MethodType(self._function, instance)
+            methods.bound[self] = TracedFunction(bound, traces_directly=self._traces_directly)
+        return methods.bound[self]
+
+    def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound | None:
+        match, concrete = self._latest
+        tensors = match(args, kwargs)
+        if tensors is None:
+            try:
+                entry, tensors = self._search(Arguments(args, kwargs), args, kwargs, match)
+            except Error:
+                return None  # `resolve` reports it.
+            if entry is None:
+                return None
+            concrete = entry.concrete
+        return None if tensors is SLOW else (concrete, tensors)
+
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        arguments = Arguments(args, kwargs)
+        with self._lock:  # Calls that arrive together share one trace.
+            entry, _ = self._search(arguments, args, kwargs)
+            if entry is None:
+                entry = _Entry(arguments, Recorder(self._function, self.name, arguments).record())
+                self._add(entry)
+        return entry.concrete, arguments.tensors(entry.pinned)
+
+    def _search(
+        self, arguments: Arguments, args: Any, kwargs: Any, tried: Any = None
+    ) -> tuple[_Entry | None, Any]:
+        for entry in self._entries.get(arguments.key, ()):
+            if entry.match is not tried and (tensors := entry.match(args, kwargs)) is not None:
+                entry.last_used = next(_clock)
+                self._latest = (entry.match, entry.concrete)
+                return entry, tensors
+        return None, None
+
+    def _add(self, new: _Entry) -> None:
+        self._count_trace(new)
+        older = [entry for entries in self._entries.values() for entry in entries]
+        older.sort(key=lambda entry: entry.last_used, reverse=True)
+        kept = {new.key: (new,)}
+        for entry in older[: MAX_TRACES - 1]:
+            siblings = kept.get(entry.key, ())
+            # A stale trace may be wanted again, but not at the price of keeping old weights.
+            is_burden = not entry.check.heavy <= new.check.heavy and entry.check.changed()
+            if len(siblings) < MAX_TRACES_PER_SIGNATURE and not is_burden:
+                kept[entry.key] = (*siblings, entry)
+        self._entries, self._latest = kept, (new.match, new.concrete)
+
+    def _count_trace(self, new: _Entry) -> None:
+        self._trace_count += 1
+        if self._trace_count == _WARN_AFTER_TRACES:
+            changes = [entry.check.what_changed() for entry in self._entries.get(new.key, ())]
+            cause = next(filter(None, changes), "a shape, or an argument that Python reads,")
+            _logger.warning(
+                "%s has been traced %d times, because %s keeps changing. Pass what changes as an "
+                "array of a fixed shape, or keep it in an rp.Variable.",
+                self.name,
+                self._trace_count,
+                cause,
+            )
+
+
+class _Methods:
+    """An instance's traced methods. A copy or a pickle of the instance starts afresh."""
+
+    def __init__(self, instance: Any = None) -> None:
+        self.instance = instance
+        self.bound: dict[TracedFunction, TracedFunction] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (type(None), ())
+
+
+class _Method(FunctionObject):
+    """A method whose instance is just its first argument, for want of a `__dict__`."""
+
+    def __init__(self, function: TracedFunction, instance: Any) -> None:
+        self.name = function.name
+        self.parameters = function.parameters
+        self.traced_parts = (function, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function, instance = self.traced_parts
+        return function(instance, *args, **kwargs)
+
+    def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound | None:
+        function, instance = self.traced_parts
+        return function.lookup((instance, *args), kwargs)
+
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        function, instance = self.traced_parts
+        return function.resolve((instance, *args), kwargs)
+
+
+def function(python_function: Callable[..., Any], /) -> TracedFunction:
+    """Make NumPy code something that `runtime.run` can run on any device.
+
+    It is traced once for each combination of shapes, dtypes and static arguments, and again if
+    anything that it reads from outside changes. Calling it directly runs it as plain NumPy.
+    """
+    if isinstance(python_function, TracedFunction):
+        return python_function
+    if not callable(python_function) or inspect.iscoroutinefunction(python_function):
+        raise InvalidArgumentError(
+            f"rp.function takes a plain function of arrays, not {python_function!r:.80}"
+        )
+    return TracedFunction(python_function)

@@ -1,0 +1,165 @@
+"""Traces a Python function for one call's arguments, and makes sure that the trace stands for it."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import re
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from repertory import errors
+from repertory.errors import Error, InvalidArgumentError
+from repertory.graph.attrs import FunctionRef
+from repertory.graph.instantiate import add_graph
+from repertory.graph.passes import prune
+from repertory.tracer import repeatability, trees
+from repertory.tracer.arguments import Arguments
+from repertory.tracer.array import TracedArray, read_only, stand_in
+from repertory.tracer.captures import Captures
+from repertory.tracer.function_object import ConcreteFunction
+from repertory.tracer.guards import Check
+from repertory.tracer.results import Results
+from repertory.tracer.trace import Attempt, Trace, recording, refuse
+from repertory.tracer.user_code import line_of_failure, quote
+from repertory.tracer.widening import widened
+
+_MAX_ROUNDS = 4  # Other threads may change what the function reads while it is being traced.
+_MAX_PINNED_ONE_BY_ONE = 8  # Each costs a trace.
+
+
+class Recorded(NamedTuple):
+    concrete: ConcreteFunction
+    check: Check
+    pinned: frozenset[int]
+    """The scalar arguments whose values Python needed. The trace holds for those values only."""
+
+
+class _Run(NamedTuple):
+    attempt: Attempt
+    ref: FunctionRef
+    results: Results
+
+
+def graph_name(name: str) -> str:
+    return re.sub(r"\W+", "_", name).strip("_") or "function"
+
+
+class Recorder:
+    def __init__(self, function: Callable[..., Any], name: str, arguments: Arguments) -> None:
+        self._function = function
+        self._name = name
+        self._arguments = arguments
+        self._names = arguments.names(function)
+        self._pinned: frozenset[int] = frozenset()
+        self._is_widened = False
+        self._source = ""  # Where it went wrong.
+
+    def record(self) -> Recorded:
+        before = None
+        try:
+            self._arguments.check(self._names)
+            before = self._captures()
+            return self._record_until_repeated(before)
+        except Exception as exception:
+            error = errors.from_exception(exception)
+            if before is not None and (replaced := before.restore()):
+                error = InvalidArgumentError(
+                    f"it stores a traced array in {replaced[0]}, which would not happen when the "
+                    "trace runs; the old value has been put back. Return the new value, or keep "
+                    f"it in an rp.Variable. ({error})"
+                )
+            source = self._source or line_of_failure(exception) or self._definition()
+            place = f"function {self._name!r}" + (f", {quote(source)}" if source else "")
+            failure = type(error)(f"Cannot trace {self._name}: {error}").within(place)
+            raise failure.with_traceback(exception.__traceback__) from error.__cause__
+
+    def _definition(self) -> str:
+        code = getattr(self._function, "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+    def _captures(self) -> Captures:
+        return Captures([(self._name, self._function), *self._arguments.objects(self._names)])
+
+    def _record_until_repeated(self, before: Captures) -> Recorded:
+        previous = self._run_until_accepted(before)
+        for _ in range(_MAX_ROUNDS):
+            captures = self._captures()
+            check = captures.guards.compile()
+            states = repeatability.generator_states(captures.generators)
+            run = self._run_until_accepted(before, captures.names)
+            difference = self._difference(previous, run)
+            changed = check.what_changed()
+            for path, state in repeatability.generator_states(captures.generators).items():
+                changed = changed if state == states[path] else f"the random generator of {path}"
+            if difference is None and changed is None:
+                library, variables = run.attempt.library, run.attempt.variables
+                concrete = ConcreteFunction(library, run.ref, run.results.packer(), variables)
+                return Recorded(concrete, check, self._pinned)
+            previous = run
+        self._source = difference or ""
+        cause = f"{changed} changes each time it runs" if changed else "it differs from run to run"
+        raise InvalidArgumentError(f"{cause}. {repeatability.WAY_OUT}")
+
+    @staticmethod
+    def _difference(one: _Run, other: _Run) -> str | None:
+        if one.results.form != other.results.form:
+            return ""
+        return repeatability.first_difference(one.attempt.library, other.attempt.library)
+
+    def _run_until_accepted(self, before: Captures, names: Set[str] = frozenset()) -> _Run:
+        """A refusal may be got round by fixing a scalar's value, or by widening."""
+        while True:
+            attempt = Attempt(widened=self._is_widened)
+            try:
+                with repeatability.refusing_clocks_and_entropy(names):
+                    run = self._run(attempt)
+                if attempt.refusal is None:
+                    return run
+            except Exception:
+                if attempt.refusal is None:
+                    raise
+            if names or (self._is_widened and not attempt.needed_values):
+                error, self._source = attempt.refusal
+                raise error
+            before.restore()
+            # Widening comes first: it may make the value unnecessary.
+            if self._is_widened:
+                self._pinned |= attempt.needed_values
+            if len(self._pinned) > _MAX_PINNED_ONE_BY_ONE:
+                self._pinned |= set(attempt.scalars.values())
+            self._is_widened = True
+
+    def _run(self, attempt: Attempt) -> _Run:
+        trace = Trace(attempt)
+        with contextlib.closing(trace), recording(trace), np.errstate(all="ignore"):
+            leaves = list(self._arguments.leaves)
+            for position in self._arguments.inputs(self._pinned):
+                leaves[position] = self._stand_in(trace, position)
+            args, kwargs = given = trees.unflatten(self._arguments.structure, leaves)
+            returned = widened(self._function)(*args, **kwargs)
+            self._check_containers(given, leaves)
+            results = Results(returned)
+            graph = trace.builder.finish(graph_name(self._name), results.values_of(returned))
+        return _Run(attempt, add_graph(attempt.library, prune(graph)), results)
+
+    def _stand_in(self, trace: Trace, position: int) -> TracedArray:
+        leaf, name = self._arguments.leaves[position], self._names[position]
+        value = trace.builder.argument(graph_name(name), self._arguments.spec(position))
+        if not isinstance(leaf, np.ndarray):
+            trace.attempt.scalars[value.node.name] = position
+        return read_only(
+            stand_in(value, leaf),
+            f"it writes to its argument {name}, or to a view of it, and arguments are never "
+            "written to. Write to a .copy(), or use x = x + y in place of x += y",
+        )
+
+    def _check_containers(self, given: Any, leaves: list[Any]) -> None:
+        now, structure = trees.flatten(given)
+        if structure != self._arguments.structure or not all(map(operator.is_, now, leaves)):
+            raise refuse(
+                "it changes a list, dict or dataclass among its arguments, which would not happen "
+                "when the trace runs. Change a copy, such as dict(params), and return that"
+            )

@@ -1,0 +1,91 @@
+"""Finds what a trace would freeze: random numbers, clocks and counters."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping, Set
+from types import FrameType
+from typing import Any
+
+from repertory.graph.attrs import attrs_key
+from repertory.graph.function_def import NodeDef
+from repertory.graph.library import FunctionLibrary
+from repertory.tracer.trace import refuse
+from repertory.tracer.user_code import is_library
+
+WAY_OUT = (
+    "A trace would freeze one value. Use rp.random with a key for random numbers, pass a time or a "
+    "count as an argument, keep state in an rp.Variable made outside the function, or move this "
+    "code into an @rp.kernel"
+)
+
+# Two traces in a row may well agree on `int(time.time())`, or on a coin from a new generator.
+_CLOCKS = frozenset({"time", "time_ns", "localtime", "gmtime", "now", "utcnow", "today"})
+_ENTROPY = frozenset({"default_rng", "urandom", "secrets", "SystemRandom", "uuid4"})
+
+
+@contextlib.contextmanager
+def refusing_clocks_and_entropy(names: Set[str]) -> Iterator[None]:
+    """Watch this thread's calls, if the code has any of the names that would warrant it."""
+    # A RandomState draws entropy before it takes its seed.
+    watches_entropy = bool(names & _ENTROPY) and "RandomState" not in names
+    if not (names & _CLOCKS or watches_entropy) or sys.getprofile() is not None:
+        yield
+        return
+
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        if function.__name__ in _CLOCKS and _is_clock(function) and not is_library(frame.f_globals):
+            refuse(f"it reads the clock. {WAY_OUT}")
+        elif function.__name__ == "urandom" and watches_entropy:
+            refuse(f"it draws random numbers with no seed. {WAY_OUT}")
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _is_clock(function: Any) -> bool:
+    return function.__module__ == "time" or isinstance(function.__self__, type)
+
+
+def generator_states(generators: Mapping[str, Any]) -> dict[str, str]:
+    return {path: _state(generator) for path, generator in generators.items()}
+
+
+def _state(generator: Any) -> str:
+    if hasattr(generator, "get_state"):
+        return repr(generator.get_state(legacy=False))
+    if hasattr(generator, "getstate"):
+        with contextlib.suppress(NotImplementedError):  # SystemRandom has none.
+            return repr(generator.getstate())
+    return repr(getattr(getattr(generator, "bit_generator", generator), "state", None))
+
+
+def first_difference(one: FunctionLibrary, other: FunctionLibrary) -> str | None:
+    """Where the user wrote the first node that differs, "" if that is unknown, or else None."""
+    for before, after in zip(one, other, strict=False):
+        if before is after:
+            continue
+        for position, (old, new) in enumerate(zip(before.nodes, after.nodes, strict=False)):
+            if _key(old) != _key(new):
+                return _source_of(new, after.nodes[position + 1 :])
+        if len(before.nodes) != len(after.nodes) or before.ret != after.ret:
+            return ""
+    return None if len(one) == len(other) else ""
+
+
+def _key(node: NodeDef) -> Any:
+    return (node.name, node.op, node.inputs, attrs_key(node.attrs), node.device)
+
+
+def _source_of(node: NodeDef, later: tuple[NodeDef, ...]) -> str:
+    """A constant is made just before the node that uses it."""
+    if node.op == "Const":
+        users = (n for n in later if any(i.partition(":")[0] == node.name for i in n.inputs))
+        return next(users, node).source
+    return node.source

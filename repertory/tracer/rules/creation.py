@@ -1,0 +1,156 @@
+"""New arrays. The functions that take no array arrive here when they are given `like=`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from repertory.tracer.array import (
+    TracedArray,
+    cast,
+    fresh,
+    holds_traced,
+    is_traced,
+    perhaps_view_of,
+    read_only,
+    traced,
+)
+from repertory.tracer.rules.indexing import assignable
+from repertory.tracer.rules.shapes import reshaped, spread
+from repertory.tracer.rules.table import Like, integers, np, rule
+
+_SHARED = "it writes to a plain array through a traced one. Write to a .copy()"
+
+
+@rule("array", keeps_aliases=True)
+def array(
+    object: Like,
+    dtype: Any = None,
+    *,
+    copy: Any = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+) -> TracedArray:
+    x = traced(
+        object
+        if holds_traced(object) or isinstance(object, np.ndarray)
+        else np.array(object, dtype),
+        dtype,
+    )
+    shaped = reshaped(x, (1,) * (ndmin - x.ndim) + x.shape) if ndmin > x.ndim else x
+    if not copy and isinstance(object, np.ndarray) and object.dtype == x.dtype:
+        if not is_traced(object):
+            return read_only(fresh(shaped), _SHARED)
+        return x if shaped is x and order in ("K", None) else perhaps_view_of(x, shaped)
+    return fresh(shaped, in_c_order=order == "C")
+
+
+@rule("asarray asanyarray", keeps_aliases=True)
+def asarray(a: Like, dtype: Any = None, order: Any = None, *, copy: Any = None) -> TracedArray:
+    return array(a, dtype, copy=copy, order=order)
+
+
+@rule("ascontiguousarray", keeps_aliases=True)
+def ascontiguousarray(a: Like, dtype: Any = None) -> TracedArray:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@rule("asfortranarray", keeps_aliases=True)
+def asfortranarray(a: Like, dtype: Any = None) -> TracedArray:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@rule("copy", keeps_aliases=True)
+def copy(a: Like, order: Any = "K", subok: bool = False) -> TracedArray:
+    return array(a, order=order)
+
+
+@rule("full", keeps_aliases=True)
+def full(shape: Any, fill_value: Like, dtype: Any = None, order: Any = "C") -> TracedArray:
+    value = traced(fill_value) if dtype is None else assignable(fill_value, np.dtype(dtype))
+    sizes = np.broadcast_to(np.zeros(value.shape, bool), integers(shape)).shape
+    return fresh(spread(value, sizes), in_c_order=order == "C")
+
+
+@rule("zeros empty", keeps_aliases=True)
+def zeros(shape: Any, dtype: Any = None, order: Any = "C") -> TracedArray:
+    return full(shape, 0, np.dtype(dtype), order)
+
+
+@rule("ones", keeps_aliases=True)
+def ones(shape: Any, dtype: Any = None, order: Any = "C") -> TracedArray:
+    return full(shape, 1, np.dtype(dtype), order)
+
+
+@rule("full_like", keeps_aliases=True)
+def full_like(
+    a: Like,
+    fill_value: Like,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> TracedArray:
+    x = traced(a)
+    dtype = x.dtype if dtype is None else dtype
+    if shape is None and not x.is_static:
+        value = cast(fill_value, dtype)
+        return fresh(np.where(x == x, value, value))
+    return full(x.shape if shape is None else shape, fill_value, dtype, order)
+
+
+def _filled_like(names: str, number: int) -> None:
+    @rule(names, keeps_aliases=True)
+    def filled_like(
+        a: Like, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None
+    ) -> TracedArray:
+        return full_like(a, number, dtype, order, subok, shape)
+
+
+_filled_like("zeros_like empty_like", 0)
+_filled_like("ones_like", 1)
+
+
+def _made_by_numpy(function: Callable[..., Any]) -> None:
+    @rule(function.__name__, keeps_aliases=True)
+    def make(*args: Any, **kwargs: Any) -> TracedArray:
+        needs = f"np.{function.__name__} needs Python numbers, not traced ones"
+        known = [arg.known(needs) if is_traced(arg) else arg for arg in args]
+        return fresh(traced(function(*known, **kwargs)))
+
+
+for _function in (np.arange, np.eye, np.identity, np.tri):
+    _made_by_numpy(_function)
+
+
+@rule("linspace")
+def linspace(
+    start: Like,
+    stop: Like,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    (count,) = np.linspace(0, 1, num).shape
+    start, stop = (cast(x, np.result_type(start, stop, 1.0)) for x in (start, stop))
+    span, divisions = stop - start, count - 1 if endpoint else count
+    step = span / divisions if divisions > 0 else np.nan
+    places = np.arange(count, dtype=span.dtype).reshape(-1, *[1] * span.ndim)
+    points = places * (step if divisions > 0 else span) + start
+    if endpoint and count > 1:
+        points[-1] = stop
+    if dtype is not None:
+        points = cast(np.floor(points) if np.dtype(dtype).kind in "iu" else points, dtype)
+    points = np.moveaxis(points, 0, axis)
+    return (points, step) if retstep else points
+
+
+@rule("meshgrid")
+def meshgrid(*xi: Like, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    lines = [np.ravel(traced(x)) for x in xi]
+    grids = np.meshgrid(*(np.empty(x.size, bool) for x in lines), sparse=True, indexing=indexing)
+    shaped = [reshaped(x, grid.shape) for x, grid in zip(lines, grids, strict=True)]
+    return type(grids)(shaped if sparse else np.broadcast_arrays(*shaped))

@@ -1,0 +1,382 @@
+"""`x[key]` and `x[key] = value`.
+
+Slices and Python integers are applied first. The axes that arrays index are then gathered from, or
+scattered to, with one array of coordinates.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from repertory.graph.value import Value
+from repertory.kernels.slicing import strided_slice, strided_slice_update
+from repertory.tracer.array import (
+    TracedArray,
+    cast,
+    fresh,
+    holds_traced,
+    is_traced,
+    is_weak,
+    op,
+    traced,
+    view_of,
+    with_sizes,
+    wrap,
+)
+from repertory.tracer.rules.table import (
+    UFUNC_METHODS,
+    Like,
+    broadcast_sizes,
+    np,
+    one_axis,
+    op_with_sizes,
+    renewed,
+    rule,
+    unsupported,
+    writable,
+    write_out,
+)
+from repertory.tracer.rules.ufuncs import checked_cast
+from repertory.tracer.trace import active_trace
+from repertory.tracer.user_code import user_line
+
+_ALL = slice(None)
+_NOT_AN_INDEX = (
+    "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean "
+    "arrays are valid indices"
+)
+
+
+def _read_entry(entry: Any) -> Any:
+    """An int, a slice of ints, None, Ellipsis, a plain array or a traced one."""
+    if entry is None or entry is Ellipsis:
+        return entry
+    if type(entry) is slice:
+        bounds = (entry.start, entry.stop, entry.step)
+        return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+    if holds_traced(entry):
+        array = renewed(traced(entry))  # Later writes to the index must not show.
+        if array.dtype.kind not in "biu":
+            raise IndexError(_NOT_AN_INDEX)
+        if array.read().constant is None:
+            return array
+        entry = array.known("")
+    if not isinstance(entry, bool | np.bool_ | np.ndarray) and hasattr(entry, "__index__"):
+        return operator.index(entry)
+    array = np.asarray(entry)
+    if array.dtype.kind not in "biu":
+        if array.size or isinstance(entry, np.ndarray):
+            raise IndexError(_NOT_AN_INDEX)
+        return array.astype(np.int64)
+    return array
+
+
+def _is_mask(entry: Any) -> bool:
+    return hasattr(entry, "dtype") and entry.dtype.kind == "b"
+
+
+def _axes_taken(entry: Any) -> int:
+    if entry is None or entry is Ellipsis:
+        return 0
+    return int(entry.ndim) if _is_mask(entry) else 1
+
+
+class Index:
+    """A key, checked against a shape."""
+
+    def __init__(self, key: Any, shape: tuple[int, ...]) -> None:
+        entries = [_read_entry(entry) for entry in (key if type(key) is tuple else (key,))]
+        ellipses = [position for position, entry in enumerate(entries) if entry is Ellipsis]
+        spare = len(shape) - sum(map(_axes_taken, entries))
+        if len(ellipses) > 1:
+            raise IndexError("an index can only have a single ellipsis ('...')")
+        if spare < 0:
+            raise IndexError(
+                f"too many indices for array: array is {len(shape)}-dimensional, but "
+                f"{len(shape) - spare} were indexed"
+            )
+        arrays = [entry for entry in entries if hasattr(entry, "dtype")]
+        self.is_view = all(is_traced(a) and a.is_scalar and not _is_mask(a) for a in arrays)
+        self.has_ellipsis = bool(ellipses)
+        self.basic: list[Any] = []  # Leaves whole the axes that arrays index.
+        self.axes: list[int] = []  # Those axes, after the basic index.
+        self.coordinates: list[Any] = []
+        self._ndim = 0
+        self._shape = shape
+        self._axis = 0
+        for entry in entries if ellipses else [*entries, Ellipsis]:
+            for item in [_ALL] * spare if entry is Ellipsis else [entry]:
+                self._add(item)
+        # NumPy counts an integer among the arrays when it decides where their axes go.
+        advanced = [i for i, e in enumerate(entries) if type(e) is int or hasattr(e, "dtype")]
+        is_together = not advanced or advanced[-1] - advanced[0] + 1 == len(advanced)
+        self.position = self.axes[0] if self.axes and is_together else 0
+        """Where the arrays' broadcast shape goes in the result."""
+
+    def _add(self, entry: Any) -> None:
+        if entry is None or type(entry) is slice:
+            self.basic.append(entry)
+            self._axis += entry is not None
+            self._ndim += 1
+        elif type(entry) is int:
+            self.basic.append(int(self._in_range(np.asarray(entry))))
+            self._axis += 1
+        elif not _is_mask(entry):
+            size = self._shape[self._axis]
+            self._add_coordinates(
+                wrapped(entry, size) if is_traced(entry) else self._in_range(entry)
+            )
+        elif not entry.ndim:
+            self.basic.append(None)
+            self.axes.append(self._ndim)
+            self.coordinates.append(np.nonzero(entry.reshape(1))[0])
+            self._ndim += 1
+        else:
+            covered = self._shape[self._axis : self._axis + entry.ndim]
+            if entry.shape != covered:
+                raise IndexError(f"boolean index of shape {entry.shape} did not match {covered}")
+            for coordinates in np.nonzero(entry):
+                self._add_coordinates(coordinates)
+
+    def _add_coordinates(self, coordinates: Any) -> None:
+        self.basic.append(_ALL)
+        self.axes.append(self._ndim)
+        self.coordinates.append(traced(coordinates))
+        self._axis += 1
+        self._ndim += 1
+
+    def _in_range(self, indices: Any) -> Any:
+        size = self._shape[self._axis]
+        if (outside := (indices < -size) | (indices >= size)).any():
+            raise IndexError(
+                f"index {indices[outside].flat[0]} is out of bounds for axis {self._axis} with "
+                f"size {size}"
+            )
+        indices = indices.astype(np.int64)
+        return np.where(indices < 0, indices + size, indices)
+
+    @property
+    def _is_whole(self) -> bool:
+        return all(type(entry) is slice and entry == _ALL for entry in self.basic)
+
+    def _window(self, x: TracedArray) -> TracedArray:
+        return x if self._is_whole else wrap(strided_slice(_located(x), self.basic))
+
+    def _with_window(self, x: TracedArray, window: TracedArray) -> TracedArray:
+        if self._is_whole:
+            return window
+        return wrap(strided_slice_update(_located(x), self.basic, window.read()))
+
+    def _stacked(self) -> TracedArray:
+        arrays = [traced(c) for c in self.coordinates]
+        try:
+            sizes = broadcast_sizes(*(array.sizes for array in arrays))
+        except ValueError as error:
+            raise IndexError(f"indexing arrays could not be broadcast together: {error}") from None
+        if None not in sizes:
+            arrays = [np.broadcast_to(array, sizes) for array in arrays]
+        elif len(arrays) > 1:
+            zeros = sum(array * 0 for array in arrays)
+            arrays = [array + zeros for array in arrays]
+        return with_sizes(op("Pack", arrays, axis=-1), (*sizes, len(arrays)))
+
+    def read(self, x: TracedArray) -> TracedArray:
+        window = self._window(x)
+        if not self.axes:
+            return window
+        if len(self.axes) == 1 and self.position == self.axes[0]:
+            return gather(window, traced(self.coordinates[0]), self.position)
+        points, count = self._stacked(), len(self.axes)
+        front = np.moveaxis(window, self.axes, range(count))
+        sizes = points.sizes[:-1] + front.shape[count:]
+        picked = op_with_sizes(sizes, "GatherNd", front, points)
+        leading = range(points.ndim - 1)
+        return traced(np.moveaxis(picked, leading, [self.position + i for i in leading]))
+
+    def write(self, x: TracedArray, value: TracedArray, scatter: str = "_Put") -> TracedArray:
+        """What `x` holds afterwards. `value` has its dtype."""
+        window = self._window(x)
+        if not self.axes:
+            value = _fitted(value, window.shape)
+            if scatter != "_Put":
+                return self._with_window(x, _COMBINERS[scatter](window, value))
+            return self._with_window(x, value)
+        points, count = self._stacked(), len(self.axes)
+        front = np.moveaxis(window, self.axes, range(count))
+        rest, leading = front.shape[count:], range(points.ndim - 1)
+        sizes = rest[: self.position] + points.sizes[:-1] + rest[self.position :]
+        value = _fitted(value, sizes, points)
+        updates = np.moveaxis(value, [self.position + i for i in leading], leading)
+        if scatter == "_Put" and points.ndim == 1:
+            scatter = "TensorScatterUpdate"  # One place cannot be written twice.
+        front = op_with_sizes(front.shape, scatter, front, points, updates)
+        return self._with_window(x, np.moveaxis(front, range(count), self.axes))
+
+
+def _located(x: TracedArray) -> Value:
+    """For ops that are added without `op`, which notes the user's line."""
+    active_trace().builder.source = user_line()
+    return x.read()
+
+
+def wrapped(indices: TracedArray, size: int) -> TracedArray:
+    """TensorFlow refuses negative indices. One that is out of range stays so."""
+    wide = cast(indices, np.int64)
+    if indices.dtype.kind == "u" or _is_never_negative(wide.read()):
+        return wide
+    return traced(np.where(wide < 0, wide + size, wide))
+
+
+def _is_never_negative(value: Value) -> bool:
+    return value.node.kind in ("_ArgMax", "_ArgMin", "_ArgSort")
+
+
+def gather(x: TracedArray, indices: TracedArray, axis: int) -> TracedArray:
+    """`indices` are not negative."""
+    sizes = x.sizes[:axis] + indices.sizes + x.sizes[axis + 1 :]
+    return traced(op_with_sizes(sizes, "GatherV2", x, indices, axis))
+
+
+def _fitted(value: TracedArray, sizes: Sequence[Any], points: Like = None) -> TracedArray:
+    """Broadcast what is assigned. A size that is None is the number of `points`."""
+    while value.ndim > len(sizes) and value.sizes[0] == 1:
+        value = value[0]
+    if None not in sizes:
+        return traced(np.broadcast_to(value, sizes))
+    count = op("GatherV2", op("Shape", points, out_type=np.int64), points.sizes.index(None), 0)
+    wanted = op("Pack", [count if size is None else traced(size) for size in sizes])
+    return traced(op_with_sizes(sizes, "BroadcastTo", value, wanted))
+
+
+def get_item(x: TracedArray, key: Any) -> Any:
+    if x.is_weak:
+        raise TypeError(f"{x.__class__.__name__!r} object is not subscriptable")
+    index = Index(key, x.shape)
+    result = view_of(x, index.read, index.write) if index.is_view else fresh(index.read(x))
+    return result if result.ndim or index.has_ellipsis else wrap(result.read())
+
+
+def assignable(value: Like, dtype: Any) -> TracedArray:
+    """Assignment casts as `astype` does, except that a Python number has to fit."""
+    if is_weak(value) and traced(value).dtype.kind == "c" and dtype.kind not in "bc":
+        raise TypeError(f"a complex number cannot be assigned to an array of {dtype}")
+    return checked_cast(value, dtype)
+
+
+def set_item(x: TracedArray, key: Any, value: Like) -> None:
+    writable(x)
+    if type(key) is tuple and len(key) == 1:
+        (key,) = key
+    value = assignable(value, x.dtype)
+    entries = key if type(key) is tuple else (key,)
+    masks = [i for i, entry in enumerate(entries) if is_traced(entry) and _is_mask(entry)]
+    others_are_whole = all(type(e) is slice and e == _ALL for e in entries if not is_traced(e))
+    if len(masks) == 1 == sum(map(is_traced, entries)) and others_are_whole:
+        mask, start = entries[masks[0]], masks[0]
+        trailing = x.ndim - start - mask.ndim
+        if mask.sizes == x.sizes[start : start + mask.ndim] and value.ndim <= trailing:
+            # The value is the same at every place, so the shapes can stay fixed.
+            value = _fitted(value, x.sizes[x.ndim - value.ndim :])
+            spread = mask[(..., *[None] * trailing)] if trailing else mask
+            x.write(np.where(spread, value, x).read())
+            return
+    x.write(Index(key, x.shape).write(x, value).read())
+
+
+_SCATTERS = {
+    np.add: "TensorScatterAdd",
+    np.subtract: "TensorScatterSub",
+    np.maximum: "TensorScatterMax",
+    np.minimum: "TensorScatterMin",
+}
+_COMBINERS = {name: ufunc for ufunc, name in _SCATTERS.items()}
+
+
+def at(ufunc: Any, x: Like, key: Any, operand: Like = None) -> Any:
+    if ufunc not in _SCATTERS:
+        return NotImplemented
+    target = writable(x)
+    dtype = np.result_type(target, operand)
+    if target.dtype.kind == "b" or (dtype != target.dtype and dtype.kind != target.dtype.kind):
+        raise unsupported(f"np.{ufunc.__name__}.at of {dtype} into {target.dtype}", "Use .astype()")
+    updated = Index(key, x.shape).write(x, assignable(operand, x.dtype), _SCATTERS[ufunc])
+    return target.write(updated.read())
+
+
+UFUNC_METHODS["at"] = at
+
+
+@rule("nonzero")
+def nonzero(a: Like) -> tuple[TracedArray, ...]:
+    points = argwhere(a)
+    if not points.sizes[1]:
+        raise ValueError("Calling nonzero on 0d arrays is not allowed")
+    return tuple(gather(points, traced(axis), 1) for axis in range(points.sizes[1]))
+
+
+@rule("argwhere")
+def argwhere(a: Like) -> TracedArray:
+    mask = cast(a, bool)
+    return traced(op_with_sizes((None, mask.ndim), "Where", mask))
+
+
+@rule("flatnonzero")
+def flatnonzero(a: Like) -> TracedArray:
+    return nonzero(np.ravel(a))[0]
+
+
+@rule("take")
+def take(a: Like, indices: Like, axis: Any = None, out: Like = None, mode: str = "raise") -> Any:
+    a = traced(a)
+    a, axis = (np.ravel(a), 0) if axis is None else (a, one_axis(axis, a.ndim))
+    indices = traced(indices)
+    if indices.dtype.kind == "b" or 0 in indices.sizes:
+        indices = cast(indices, np.int64)
+    if mode != "raise":
+        size, wide = a.shape[axis], cast(indices, np.int64)
+        indices = {"wrap": np.remainder(wide, size), "clip": np.clip(wide, 0, size - 1)}[mode]
+    return a[(*[_ALL] * axis, indices)]
+
+
+def _along_axis(shape: tuple[int, ...], indices: Like, axis: Any) -> tuple[Any, ...]:
+    indices, axis = traced(indices), one_axis(axis, len(shape))
+    if indices.ndim != len(shape):
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    if indices.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    grids = np.ix_(*(range(1 if i == axis else size) for i, size in enumerate(shape)))
+    return (*grids[:axis], indices, *grids[axis + 1 :])
+
+
+@rule("take_along_axis")
+def take_along_axis(arr: Like, indices: Like, axis: Any = -1) -> Any:
+    arr, axis = (np.ravel(traced(arr)), 0) if axis is None else (traced(arr), axis)
+    return arr[_along_axis(arr.shape, indices, axis)]
+
+
+@rule("put_along_axis")
+def put_along_axis(arr: Like, indices: Like, values: Like, axis: int) -> None:
+    writable(arr)[_along_axis(arr.shape, indices, axis)] = values
+
+
+@rule("compress")
+def compress(condition: Like, a: Like, axis: Any = None, out: Like = None) -> Any:
+    a = traced(a)
+    a, axis = (np.ravel(a), 0) if axis is None else (a, one_axis(axis, a.ndim))
+    return gather(a, traced(np.nonzero(condition)[0]), axis)
+
+
+@rule("copyto")
+def copyto(dst: Like, src: Like, casting: str = "same_kind", where: Like = True) -> None:
+    source = cast(src, np.result_type(src, writable(dst))) if is_weak(src) else traced(src)
+    write_out(dst, _fitted(source, dst.shape), casting, where)
+
+
+@rule("fill_diagonal")
+def fill_diagonal(a: Like, val: Like) -> None:
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError("array must be at least 2-d, with equal sizes if it has more")
+    places = np.arange(min(a.shape))
+    writable(a)[(places,) * a.ndim] = np.resize(traced(val), len(places)) if np.ndim(val) else val

@@ -1,0 +1,274 @@
+"""Joining, splitting, repeating and padding."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from repertory.tracer.array import TracedArray, cast, fresh, holds_traced, op, traced, with_sizes
+from repertory.tracer.rules.shapes import placeholder, reshaped, spread
+from repertory.tracer.rules.table import Like, integers, np, one_axis, rule, unsupported, vector
+
+
+def _in_one_dtype(arrays: Any, dtype: Any, casting: str) -> list[TracedArray]:
+    arrays = [traced(x) for x in arrays]
+    if not arrays:
+        raise ValueError("need at least one array to join")
+    dtypes = {x.dtype for x in arrays}
+    dtype = np.result_type(*dtypes) if dtype is None else np.dtype(dtype)
+    for source in dtypes:
+        if not np.can_cast(source, dtype, casting):
+            raise TypeError(f"Cannot cast from {source!r} to {dtype!r} by the rule {casting!r}")
+    return [cast(x, dtype) for x in arrays]
+
+
+def slice_along(x: Like, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Any:
+    return x[(*[slice(None)] * one_axis(axis, x.ndim), slice(start, stop, step))]
+
+
+@rule("concatenate concat")
+def concatenate(
+    arrays: Any,
+    /,
+    axis: Any = 0,
+    out: Like = None,
+    *,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> TracedArray:
+    parts = _in_one_dtype(arrays, dtype, casting)
+    if axis is None:
+        parts, axis = [np.ravel(x) for x in parts], 0
+    if any(x.ndim != parts[0].ndim or not x.ndim for x in parts):
+        raise ValueError("the arrays to concatenate must have the same number of axes, not zero")
+    axis = one_axis(axis, parts[0].ndim)
+    joined = parts[0] if len(parts) == 1 else op("ConcatV2", parts, axis)
+    return with_sizes(joined, (*parts[0].sizes[:axis], None, *parts[0].sizes[axis + 1 :]))
+
+
+@rule("stack")
+def stack(
+    arrays: Any, axis: int = 0, out: Like = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> TracedArray:
+    parts = _in_one_dtype(arrays, dtype, casting)
+    if any(x.shape != parts[0].shape for x in parts):
+        raise ValueError("all input arrays must have the same shape")
+    return traced(op("Pack", parts, axis=one_axis(axis, parts[0].ndim + 1)))
+
+
+@rule("vstack")
+def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> TracedArray:
+    return concatenate([np.atleast_2d(traced(x)) for x in tup], 0, dtype=dtype, casting=casting)
+
+
+@rule("hstack")
+def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> TracedArray:
+    parts = [np.atleast_1d(traced(x)) for x in tup]
+    return concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype, casting=casting)
+
+
+@rule("dstack")
+def dstack(tup: Any) -> TracedArray:
+    return concatenate([np.atleast_3d(traced(x)) for x in tup], 2)
+
+
+@rule("column_stack")
+def column_stack(tup: Any) -> TracedArray:
+    return concatenate([x if x.ndim > 1 else reshaped(x, (x.size, 1)) for x in map(traced, tup)], 1)
+
+
+@rule("append")
+def append(arr: Like, values: Like, axis: Any = None) -> TracedArray:
+    return concatenate([arr, values], axis)
+
+
+@rule("block")
+def block(arrays: Any) -> TracedArray:
+    def depth(item: Any) -> int:
+        return 1 + depth(item[0]) if type(item) is list else 0
+
+    def rank(item: Any) -> int:
+        return max(map(rank, item)) if type(item) is list else traced(item).ndim
+
+    def join(item: Any, axis: int) -> TracedArray:
+        if depth(item) != -axis:
+            raise ValueError("List depths are mismatched")
+        if type(item) is list:
+            return concatenate([join(part, axis + 1) for part in item], axis)
+        return reshaped(traced(item), (1,) * (ndim - traced(item).ndim) + traced(item).shape)
+
+    ndim = max(depth(arrays), rank(arrays))
+    return join(arrays, -depth(arrays))
+
+
+@rule("array_split", keeps_aliases=True)
+def array_split(ary: Like, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    x = traced(ary)
+    if np.iterable(indices_or_sections):
+        cuts = [0, *integers(indices_or_sections), x.shape[axis]]
+    else:
+        pieces = np.array_split(placeholder(x), int(indices_or_sections), axis)
+        cuts = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+    return [slice_along(x, axis, *bounds) for bounds in itertools.pairwise(cuts)]
+
+
+@rule("split", keeps_aliases=True)
+def split(ary: Like, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    if not np.iterable(indices_or_sections) and ary.shape[axis] % int(indices_or_sections):
+        raise ValueError("array split does not result in an equal division")
+    return array_split(ary, indices_or_sections, axis)
+
+
+@rule("hsplit", keeps_aliases=True)
+def hsplit(ary: Like, indices_or_sections: Any) -> list[Any]:
+    return split(ary, indices_or_sections, min(ary.ndim - 1, 1))
+
+
+@rule("vsplit", keeps_aliases=True)
+def vsplit(ary: Like, indices_or_sections: Any) -> list[Any]:
+    one_axis(1, ary.ndim)
+    return split(ary, indices_or_sections, 0)
+
+
+@rule("dsplit", keeps_aliases=True)
+def dsplit(ary: Like, indices_or_sections: Any) -> list[Any]:
+    return split(ary, indices_or_sections, 2)
+
+
+@rule("unstack", keeps_aliases=True)
+def unstack(x: Like, /, *, axis: int = 0) -> tuple[Any, ...]:
+    return tuple(np.moveaxis(x, axis, 0))
+
+
+@rule("tile")
+def tile(A: Like, reps: Any) -> TracedArray:
+    x, counts = traced(A), integers(reps)
+    x = reshaped(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    return fresh(op("Tile", x, vector((1,) * (x.ndim - len(counts)) + counts)))
+
+
+def _rearranged(a: Like, axis: Any, arrange: Callable[[Any], Any]) -> Any:
+    """Have NumPy rearrange the positions along an axis, and gather the elements likewise."""
+    x = traced(a)
+    x, axis = (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
+    return np.take(x, arrange(np.arange(x.shape[axis])), axis)
+
+
+@rule("repeat")
+def repeat(a: Like, repeats: Any, axis: Any = None) -> Any:
+    counts = np.asarray(repeats)
+    x = traced(a)
+    if counts.ndim or counts < 0 or axis is None or not x.ndim:
+        return _rearranged(np.atleast_1d(x), axis, lambda places: np.repeat(places, counts))
+    axis = one_axis(axis, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = spread(np.expand_dims(x, axis + 1), (*before, size, int(counts), *after))
+    return reshaped(copies, (*before, size * int(counts), *after))
+
+
+@rule("delete")
+def delete(arr: Like, obj: Any, axis: Any = None) -> Any:
+    gone = np.asarray(obj) if holds_traced(obj) else obj
+    return _rearranged(arr, axis, lambda places: np.delete(places, gone))
+
+
+@rule("insert")
+def insert(arr: Like, obj: Any, values: Like, axis: Any = None) -> Any:
+    x, new = traced(arr), traced(values)
+    places = np.asarray(obj) if holds_traced(obj) else obj
+    serials = np.arange(x.size + new.size)
+    old_serials, new_serials = (
+        serials[: x.size].reshape(x.shape),
+        serials[x.size :].reshape(new.shape),
+    )
+    return concatenate([x, cast(new, x.dtype)], None)[
+        np.insert(old_serials, places, new_serials, axis)
+    ]
+
+
+@rule("resize")
+def resize(a: Like, new_shape: Any) -> Any:
+    if not traced(a).size:
+        return np.zeros_like(a, shape=new_shape)
+    return fresh(_rearranged(a, None, lambda places: np.resize(places, integers(new_shape))))
+
+
+@rule("roll")
+def roll(a: Like, shift: Any, axis: Any = None) -> Any:
+    x = traced(a)
+    if axis is None:
+        return fresh(reshaped(roll(np.ravel(x), shift, 0), x.shape))
+    shifts = list(shift) if np.iterable(shift) else [shift]
+    for which, along in np.broadcast(np.arange(len(shifts)), axis):
+        size, distance = x.shape[one_axis(along, x.ndim)], shifts[which]
+        if size and holds_traced(distance):
+            x = np.take(x, (np.arange(size) - distance) % size, along)
+        elif size and (cut := -operator.index(distance) % size):
+            x = concatenate([slice_along(x, along, cut), slice_along(x, along, 0, cut)], along)
+    return x
+
+
+@rule("pad")
+def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
+    x = traced(array)
+    if isinstance(pad_width, dict):
+        by_axis = {one_axis(axis, x.ndim): width for axis, width in pad_width.items()}
+        pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(x.ndim)]
+    widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2))
+    if widths.dtype.kind != "i" or (widths < 0).any():
+        raise ValueError("`pad_width` must be of integers that are not negative")
+    if mode == "constant" and options.keys() <= {"constant_values"}:
+        return _pad_with(x, widths, cast(options.get("constant_values", 0), x.dtype))
+    if mode not in ("edge", "wrap", "reflect", "symmetric") or options not in (
+        {},
+        {"reflect_type": "even"},
+    ):
+        raise unsupported(
+            f"np.pad in mode {mode!r}" + f" with {', '.join(options)}=" * bool(options)
+        )
+    for axis, width in enumerate(widths):
+        if width.any():
+            x = np.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+    return x
+
+
+def _pad_with(x: TracedArray, widths: Any, values: TracedArray) -> TracedArray:
+    if not values.ndim:
+        return traced(op("PadV2", x, vector(widths), values))
+    values = np.broadcast_to(values, widths.shape)
+    for axis, side in np.ndindex(widths.shape):
+        one_side = np.zeros_like(widths)
+        one_side[axis, side] = widths[axis, side]
+        x = _pad_with(x, one_side, values[axis, side])
+    return x
+
+
+@rule("tril")
+def tril(m: Like, k: int = 0) -> Any:
+    return np.where(
+        np.tri(*m.shape[-2:], k=operator.index(k), dtype=bool), m, np.zeros((), m.dtype)
+    )
+
+
+@rule("triu")
+def triu(m: Like, k: int = 0) -> Any:
+    below = np.tri(*m.shape[-2:], k=operator.index(k) - 1, dtype=bool)
+    return np.where(below, np.zeros((), m.dtype), m)
+
+
+@rule("diag", keeps_aliases=True)
+def diag(v: Like, k: int = 0) -> Any:
+    x, k = traced(v), operator.index(k)
+    if x.ndim == 2:
+        return np.diagonal(x, k)
+    if x.ndim != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    square = np.where(np.eye(len(x), dtype=bool), x, np.zeros((), x.dtype))
+    return np.pad(square, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
+
+
+@rule("diagflat")
+def diagflat(v: Like, k: int = 0) -> Any:
+    return diag(np.ravel(v), k)

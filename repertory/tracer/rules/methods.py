@@ -1,0 +1,113 @@
+"""The methods and attributes of an array."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from repertory.tracer.array import TracedArray, fresh, op, perhaps_view_of
+from repertory.tracer.rules.table import Like, call_function, np, unsupported, writable
+
+_SAME_AS_FUNCTION = (
+    "all any argmax argmin argpartition argsort clip cumprod cumsum diagonal dot max mean min "
+    "nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
+).split()
+_NEEDS_VALUES = (
+    "needs values, which a traced array has only when it runs. Keep it an array and return that, "
+    "or move this code into an @rp.kernel"
+)
+
+
+def _astype(
+    x: TracedArray,
+    dtype: Any,
+    order: str = "K",
+    casting: str = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+) -> Any:
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(
+            f"Cannot cast from {x.dtype!r} to {np.dtype(dtype)!r} by the rule {casting!r}"
+        )
+    return np.astype(x, dtype, copy=copy)
+
+
+def _conjugate(x: TracedArray) -> Any:
+    if x.dtype.kind != "c":
+        return x
+    return TracedArray(np.conjugate(x).read(), is_scalar=x.is_scalar, is_weak=x.is_weak)
+
+
+def _item(x: TracedArray, *position: Any) -> Any:
+    """A Python number stands in a trace as a weak scalar."""
+    if not position and x.size != 1:
+        raise ValueError("can only convert an array of size 1 to a Python scalar")
+    if len(position) == 1 and type(position[0]) is tuple:
+        (position,) = position
+    element = x[position] if len(position) > 1 else np.ravel(x)[position[0] if position else 0]
+    widest = {"b": bool, "i": np.int64, "f": np.float64, "c": np.complex128}
+    if x.dtype == np.uint64 or x.dtype.kind == "O":
+        return element.known(f".item() {_NEEDS_VALUES}").item()
+    return TracedArray(element.astype(widest.get(x.dtype.kind, np.int64)).read(), is_weak=True)
+
+
+def _fill(x: TracedArray, value: Like) -> None:
+    x[...] = value
+
+
+def _sort(x: TracedArray, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
+    writable(x).write(np.sort(x, axis).read())
+
+
+def _view(x: TracedArray, dtype: Any = None) -> Any:
+    if dtype is None or np.dtype(dtype) == x.dtype:
+        return x[...]
+    if np.dtype(dtype).itemsize != x.itemsize or "b" in (np.dtype(dtype).kind, x.dtype.kind):
+        raise unsupported(f"a view of {x.dtype} as {np.dtype(dtype)}", "Use .astype()")
+    return perhaps_view_of(x, op("Bitcast", x, type=np.dtype(dtype)))
+
+
+def _one_or_many(arguments: tuple[Any, ...]) -> Any:
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    **{
+        name: lambda *args, _function=getattr(np, name), **kwargs: call_function(
+            _function, args, kwargs
+        )
+        for name in _SAME_AS_FUNCTION
+    },
+    "astype": _astype,
+    "compress": lambda x, condition, axis=None: np.compress(condition, x, axis),
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "copy": lambda x, order="C": x if x.is_scalar else np.copy(x, order),
+    "fill": _fill,
+    "flatten": lambda x, order="C": fresh(np.ravel(x, order)),
+    "item": _item,
+    "reshape": lambda x, *shape, **options: np.reshape(x, _one_or_many(shape), **options),
+    "sort": _sort,
+    "transpose": lambda x, *axes: np.transpose(x, _one_or_many(axes) if axes else None),
+    "view": _view,
+}
+PROPERTIES: dict[str, Callable[..., Any]] = {
+    "T": np.transpose,
+    "mT": np.matrix_transpose,
+    "real": np.real,
+    "imag": np.imag,
+}
+
+
+def attribute(x: TracedArray, name: str) -> Any:
+    if not hasattr(x.__class__, name):
+        raise AttributeError(f"{x.__class__.__name__!r} object has no attribute {name!r}")
+    if name in PROPERTIES:
+        return PROPERTIES[name](x)
+    if name in METHODS:
+        return functools.partial(METHODS[name], x)
+    if x.is_weak or name in ("tolist", "tobytes"):
+        return getattr(x.known(f".{name}() {_NEEDS_VALUES}"), name)
+    raise unsupported(f"an array's .{name}", "Use .ravel()" if name == "flat" else "")

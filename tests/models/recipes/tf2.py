@@ -1,0 +1,158 @@
+"""Modules and functions, as TensorFlow 2 saves them."""
+
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from tests.models.recipes.recording import floats, record_saved_model, serving, strings
+
+
+def signature(function, **inputs):
+    specs = [tf.TensorSpec(shape, dtype, name) for name, (dtype, *shape) in inputs.items()]
+    return tf.function(function, input_signature=specs, autograph=False)
+
+
+def holding(**members):
+    module = tf.Module()
+    for name, member in members.items():
+        setattr(module, name, member)
+    return module
+
+
+def _dense():
+    shapes = {"w1": (4, 8), "b1": (8,), "w2": (8, 3), "b2": (3,)}
+    m = holding(**{name: tf.Variable(floats(*shape), name=name) for name, shape in shapes.items()})
+
+    def classify(x):
+        return {"probabilities": tf.nn.softmax(tf.tanh(x @ m.w1 + m.b1) @ m.w2 + m.b2)}
+
+    m.classify = signature(classify, x=(tf.float32, None, 4))
+    return m
+
+
+def dense(case):
+    module = _dense()
+    tf.saved_model.save(module, str(case / "model"), module.classify)
+    record_saved_model(case, serving({"x": floats(2, 4)}, {"x": floats(0, 4)}))
+
+
+def tf2_sharded(case):
+    """Variables are cut into slices, across many files."""
+    module = _dense()
+    policy = tf.train.experimental.MaxShardSizePolicy(max_shard_size=48)
+    options = tf.saved_model.SaveOptions(experimental_sharding_callback=policy)
+    tf.saved_model.save(module, str(case / "model"), module.classify, options)
+    record_saved_model(case, serving({"x": floats(2, 4)}))
+
+
+def tf2_state(case):
+    m = holding(
+        total=tf.Variable(1.0),
+        scale=tf.Variable(3.0),
+        other=tf.Variable(5.0),
+        seen=tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1),
+    )
+    m.seen.insert(["saved"], tf.constant([7], tf.int64))
+
+    def accumulate(n):
+        def step(i):
+            m.total.assign_add(m.scale)
+            return [i + 1]
+
+        tf.while_loop(lambda i: i < n, step, [0])
+        tf.debugging.assert_less(m.total, 100.0)
+        return {"total": m.total.read_value()}
+
+    def power(n):
+        y = tf.while_loop(lambda i, _: i < n, lambda i, y: (i + 1, y * m.scale), (0, 1.0))[1]
+        return {"y": tf.cond(n > 2, lambda: y + m.scale, lambda: y)}
+
+    def either(n):
+        handle = tf.cond(n > 0, lambda: m.other.handle, lambda: m.total.handle)
+        return {"y": tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)}
+
+    def remember(words):
+        before = m.seen.lookup(words)
+        m.seen.insert(words, tf.range(tf.size(words, tf.int64)))
+        return {"before": before, "size": m.seen.size()}
+
+    signatures = {f.__name__: signature(f, n=(tf.int32,)) for f in (accumulate, power, either)}
+    signatures["remember"] = signature(remember, words=(tf.string, None))
+    tf.saved_model.save(m, str(case / "model"), signatures)
+    calls = [(name, {"n": np.int32(n)}) for n in (3, 0, 2) for name in list(signatures)[:3]]
+    calls += [("remember", {"words": strings("new", "saved")})] * 2
+    record_saved_model(case, calls)
+
+
+def tf2_signatures(case):
+    """Beside those that we can run are some that we cannot, or must not."""
+
+    def mixed(count, text, weight):
+        tf.print(text, output_stream="file://printed.txt")
+        return {"scaled": tf.cast(count, tf.float32) * weight, "text": text}
+
+    def unsupported(path):
+        tf.io.write_file(path, tf.io.read_file(path))
+        return {"y": tf.numpy_function(len, [path], tf.int64)}
+
+    def brain_float(x):
+        return {"y": tf.cast(tf.cast(x, tf.bfloat16) * 2, tf.float32)}
+
+    signatures = {
+        "mixed": signature(mixed, count=(tf.uint8, None), text=(tf.string,), weight=(tf.float32,)),
+        "unsupported": signature(unsupported, path=(tf.string,)),
+        "brain_float": signature(brain_float, x=(tf.float32,)),
+    }
+    tf.saved_model.save(tf.Module(), str(case / "model"), signatures)
+    inputs = {"count": np.uint8([1, 200]), "text": np.array(b"a", object), "weight": np.float32(2)}
+    record_saved_model(case, [("mixed", inputs)])
+
+
+def tf2_reloaded(case):
+    """A text embedding wrapped in another model, as those from TensorFlow Hub are."""
+    Path("tokens.txt").write_text("good\nbad\nfilm\n")
+    index = tf.lookup.TextFileIndex
+    lines = tf.lookup.TextFileInitializer(
+        "tokens.txt", tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER
+    )
+    inner = holding(table=tf.lookup.StaticVocabularyTable(lines, 3), rows=tf.Variable(floats(6, 4)))
+
+    def embed(text):
+        tokens = tf.compat.v1.string_split(tf.strings.regex_replace(text, r"\pP", ""), " ")
+        tokens, _ = tf.sparse.fill_empty_rows(tokens, "")
+        ids = tf.SparseTensor(tokens.indices, inner.table.lookup(tokens.values), tokens.dense_shape)
+        return tf.nn.embedding_lookup_sparse(inner.rows, ids, None, combiner="sqrtn")
+
+    inner.embed = signature(embed, text=(tf.string, None))
+    tf.saved_model.save(inner, "inner")
+    outer = holding(inner=tf.saved_model.load("inner"), head=_dense())
+    serve = signature(lambda text: outer.head.classify(outer.inner.embed(text)), text=(tf.string, None))
+    tf.saved_model.save(outer, str(case / "model"), serve)
+    record_saved_model(case, serving({"text": strings("good film!", "", "a bad, bad film")}))
+
+
+def tf2_gradients(case):
+    """`gradient` is TensorFlow's derivative of the sum of `forward`."""
+    m = holding(kernel=tf.Variable(floats(3, 2, 4)), w=tf.Variable(floats(4, 4) / 2))
+
+    @tf.custom_gradient
+    def straight_through(x):
+        return tf.round(x * 4) / 4, lambda dy: dy * tf.sigmoid(x)
+
+    def forward(x):
+        steps = tf.transpose(tf.nn.relu(tf.nn.conv1d(x, m.kernel, 1, "SAME")), [1, 0, 2])
+        states = tf.scan(lambda state, step: tf.tanh(state @ m.w + step), steps)
+        y = tf.cond(x[0, 0, 0] > 0, lambda: states[-1] ** 2, lambda: tf.exp(states[-1]))
+        return {"y": y + straight_through(y * 3)}
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total = tf.reduce_sum(forward(x)["y"])
+        return {"dx": tape.gradient(total, x)}
+
+    signatures = {f.__name__: signature(f, x=(tf.float32, None, 5, 2)) for f in (forward, gradient)}
+    tf.saved_model.save(m, str(case / "model"), signatures)
+    calls = [(name, {"x": floats(2, 5, 2) * sign}) for sign in (1, -1) for name in signatures]
+    record_saved_model(case, calls)

@@ -1,0 +1,41 @@
+"""Native code against the interpreter, on seeded graphs."""
+
+import numpy as np
+import pytest
+
+from repertory.executors.native import driver, nests, regions, replacing, stages, storage
+from tests.native.compiling import check, on_each_cpu
+from tests.native.random_graphs import random_arguments, random_function
+
+# These make small arrays take the paths of large ones: blocks, threads, partial sums and pauses.
+AS_IF_LARGE = {
+    driver: {"BRIEF": 0, "SLICE": 0, "_BETWEEN_CLOCK_READS": 0, "_WORTH_WAKING_THREADS": 0}
+    | {"_WORTH_SHARING": 1, "_LONGEST_CHUNK": 1},
+    nests: {"_PART_ELEMENTS": 64},
+    regions: {"_SMALL_BYTES": 64, "_LARGE_BYTES": 1024},
+    replacing: {"thread_count": lambda: 3},
+    stages: {"_WORTH_CHAINING": 1, "_BLOCK_BYTES": 256},
+    storage: {"_WORTH_LODGING": 1},
+}
+
+
+def check_seed(seed, cpu):
+    rng = np.random.default_rng(seed)
+    with pytest.MonkeyPatch.context() as patch:
+        for module, settings in AS_IF_LARGE.items() if seed % 2 else ():
+            for name, value in settings.items():
+                patch.setattr(module, name, value)
+        args = random_arguments(rng)
+        check(random_function(rng), *args, cpu=cpu, whole=False)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_some_graphs(seed):
+    check_seed(seed, None)
+
+
+@pytest.mark.slow
+@on_each_cpu
+@pytest.mark.parametrize("seed", range(100, 170))
+def test_many_graphs(seed, cpu):
+    check_seed(seed, cpu)

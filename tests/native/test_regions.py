@@ -1,0 +1,180 @@
+"""What goes native, and that its results are NumPy's to the bit."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from repertory.errors import InvalidArgumentError
+from repertory.graph.value import ops
+from repertory.kernels.slicing import strided_slice
+from tests.native.compiling import (
+    assert_same,
+    build,
+    check,
+    compile_graph,
+    compiled,
+    kinds,
+    on_each_cpu,
+    run,
+    specialized,
+)
+from tests.native.test_accuracy import specials
+
+RNG = np.random.default_rng(0)
+INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+
+
+def floats(*shape, dtype=np.float32):
+    return RNG.standard_normal(shape).astype(dtype)
+
+
+def awkward_pairs(dtype):
+    if np.dtype(dtype).kind == "f":
+        values = np.concatenate([specials(dtype), floats(8, dtype=dtype)])
+    else:
+        least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        values = np.array([0, 1, 2, 7, 63, 64, -1, -2, -7]).astype(dtype)
+        values = np.concatenate([values, np.array([least, least + 1, greatest], dtype)])
+    return np.reshape(np.meshgrid(values, values), (2, -1))
+
+
+def applying(names, *operands):
+    return [getattr(ops, name)(*operands) for name in names.split()]
+
+
+@on_each_cpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_float_arithmetic_is_exact(dtype, cpu):
+    def function(x, y):
+        signed = applying("AddV2 Sub Mul RealDiv FloorDiv FloorMod TruncateDiv TruncateMod", x, y)
+        signed += [x * y + x, *applying("Neg Abs Sign Floor Ceil Round Sqrt", x)]
+        others = applying("Maximum Minimum Less GreaterEqual Equal NotEqual", x, y)
+        others += [ops.Maximum(x, 0), ops.Minimum(1, x), *applying("IsNan IsInf IsFinite", x)]
+        return [*signed, *(1 / value for value in signed), *others]  # 1 / x shows a zero's sign.
+
+    check(function, *awkward_pairs(dtype), cpu=cpu)
+
+
+@on_each_cpu
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64", "uint64"])
+def test_integer_arithmetic_never_traps(dtype, cpu):
+    def function(x, y):
+        divisor = ops.SelectV2(ops.Equal(y, 0), 3, y)
+        return [
+            *applying("FloorDiv FloorMod TruncateDiv TruncateMod", x, divisor),
+            *applying("Mul LeftShift RightShift Maximum Less BitwiseXor", x, y),
+            *applying("Neg Abs Sign Invert PopulationCount", x),
+            ops.Pow(x, ops.Maximum(y, 0)),
+        ]
+
+    check(function, *awkward_pairs(dtype), cpu=cpu)
+
+
+@on_each_cpu
+@pytest.mark.parametrize("source", ["bool", "int8", "uint32", "int64", "uint64", "float64"])
+def test_casts(source, cpu):
+    values = np.array([0, 1, 1.5, 2.5, 100, 127]).astype(source)
+    if values.dtype.kind in "iu":
+        values = awkward_pairs(source)[0]
+    targets = ["bool", "float32", "float64", *INTEGERS]
+    check(lambda x: [ops.Cast(x, DstT=np.dtype(t)) for t in targets], values, cpu=cpu)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_floats_out_of_range_cast_as_in_numpy(dtype):
+    check(lambda x: [ops.Cast(x, DstT=np.dtype(t)) for t in ("int32", "int64")], specials(dtype))
+
+
+def test_any_nonzero_byte_is_true():
+    flags = np.array([0, 1, 2, 255], np.uint8).view(bool)
+    check(lambda c, x: ops.SelectV2(c, x, 0), flags, floats(4))
+
+
+@pytest.mark.parametrize("size", [5, 300_000])
+@pytest.mark.parametrize(
+    ("name", "bad", "message"),
+    [("FloorDiv", 0, "division by zero"), ("Pow", -1, "negative"), ("GatherV2", -1, "-1")],
+)
+def test_errors_are_the_kernels_own(name, bad, message, size):
+    def function(x, y):
+        return getattr(ops, name)(x + 1, y, *[0] * (name == "GatherV2"), name="culprit") * 2
+
+    x, y = np.ones((2, size), np.int32)
+    graph = check(function, x, y)
+    y[-2] = bad
+    with pytest.raises(InvalidArgumentError, match=f"(?s){message}.*'culprit'"):
+        run(graph, x, y)
+
+
+def test_inputs_may_have_any_layout():
+    x = floats(6, 10)
+    graph = check(lambda x, s: x * s + 1, x, np.float32(2))
+    misaligned = np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+    for given in x[::-1], floats(10, 6).T, misaligned, np.broadcast_to(x[0], x.shape):
+        assert_same(run(graph, given, np.float32(2)), [given * 2 + 1])
+
+
+def test_an_input_of_another_shape_is_not_trusted():
+    graph = check(lambda x: x * x + 1, floats(1000))
+    assert_same(run(graph, np.ones(3, np.float32)), [np.full(3, 2, np.float32)])
+
+
+def test_results_are_separate_arrays_that_own_their_memory():
+    x = floats(8)
+    graph = check(lambda x: [x * x + 1, ops.Reshape(x * x + 1, [2, 4])], x)
+    results = [*run(graph, x), *run(graph, x)]
+    assert all(result.flags.owndata and result.flags.writeable for result in results)
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations(results, 2))
+
+
+def test_numpy_keeps_what_it_does_as_quickly():
+    small, large = floats(100), floats(400, 400)
+    assert kinds(compile_graph(specialized(build(ops.Neg, small)))) == ["Neg"]
+    view = specialized(build(lambda x: ops.Transpose(x, [1, 0]), large))
+    assert kinds(compile_graph(view)) == ["Transpose"]
+
+
+def test_a_long_chain_is_one_call():
+    def function(x):
+        for step in range(200):
+            x = ops.Abs(x * (0.9 + step / 1000) - 0.25)
+        return x
+
+    check(function, floats(70))
+
+
+@on_each_cpu
+def test_stencils_and_transposes(cpu):
+    def function(x):
+        ahead, behind = (strided_slice(x, (slice(a, b),)) for a, b in ((2, None), (None, -2)))
+        return ops.Transpose(ahead - behind, [1, 0]) * 2, ops.MirrorPad(x, [[1, 2]] * 2, mode="REFLECT")
+
+    check(function, floats(301, 259), cpu=cpu)
+
+
+@on_each_cpu
+@pytest.mark.parametrize("shape", [(700, 1001), (50_001, 3), (2, 200_001), (7, 40, 10)])
+def test_softmax_and_layer_norm(shape, cpu):
+    def function(x, scale):
+        centred = x - ops.Mean(x, -1, keep_dims=True)
+        spread = ops.Rsqrt(ops.Mean(centred * centred, -1, keep_dims=True) + 0.1)
+        return ops.Softmax(x), centred * spread * scale
+
+    check(function, floats(*shape), floats(shape[-1]), cpu=cpu, rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2_000_003,), 0), ((2, 1_000_001), 1), ((500_001, 3), 0), ((30_000, 70), 0)]
+)
+def test_long_sums_are_accurate(shape, axis):
+    x = np.full(shape, 0.1, np.float32)
+    (total,) = run(compiled(specialized(build(lambda x: ops.Sum(x, axis), x))), x)
+    np.testing.assert_allclose(total, x.sum(axis, np.float64), rtol=5e-6)
+
+
+@pytest.mark.parametrize("axes", [[0], [1], [0, 1]])
+def test_nan_wins_an_extreme(axes):
+    x = floats(600, 203)
+    x[599, 202] = x[3, 5] = np.nan
+    check(lambda x: [ops.Max(x, axes), ops.Min(x, axes), ops._ArgMax(x, axes[0])], x)

@@ -1,0 +1,96 @@
+"""Kernels for tests. They talk to the test through files, which works from any process."""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import repertory as rp
+from tests.loops import until
+
+MODULES = ["tests.workers.kernels", "tests.probes"]
+
+
+class Gate:
+    """Pass `gate.path` to a kernel below."""
+
+    def __init__(self, directory, name="gate"):
+        self.path = str(directory / name)
+
+    def has(self, event):
+        return os.path.exists(f"{self.path}.{event}")
+
+    async def reach(self, event):
+        await until(lambda: self.has(event))
+
+    def open(self):
+        _note(self.path, "open")
+
+
+def _note(path, event):
+    with open(f"{path}.{event}", "a") as file:
+        file.write("x")
+
+
+@rp.kernel
+def hold(path):
+    """Waits until the gate opens or the call is cancelled."""
+    _note(path, "entered")
+    try:
+        while not os.path.exists(f"{path}.open"):
+            rp.check_cancelled()
+            time.sleep(0.002)
+    finally:
+        _note(path, "left")
+    return np.int64(1)
+
+
+@rp.kernel
+def hold_the_gil(path):
+    _note(path, "entered")
+    ctypes.PyDLL(None).sleep(100)
+    return np.int64(1)
+
+
+@rp.kernel
+def crash(last_words):
+    print(last_words, file=sys.stderr)
+    os._exit(3)
+
+
+@rp.kernel
+def pid():
+    return np.int64(os.getpid())
+
+
+@rp.kernel
+def environment(name):
+    return np.array(os.environ.get(name, ""))
+
+
+@rp.kernel
+def has_imported(name):
+    return np.bool_(name in sys.modules)
+
+
+@rp.kernel
+def describe(x, *, scale=1.0):
+    return {"sorted": np.sort(x) * scale, "size": np.int64(x.size)}
+
+
+@rp.kernel
+def scribble(x):
+    x[...] = 0
+    return x
+
+
+@rp.kernel
+def divide_by_zero():
+    return 1 / 0
+
+
+def times_entered(gate):
+    return len(Path(f"{gate.path}.entered").read_text())

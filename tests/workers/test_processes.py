@@ -1,0 +1,279 @@
+"""Local workers, and every way in which they can go wrong."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import anyio
+import numpy as np
+import psutil
+import pytest
+from numpy.testing import assert_array_equal
+
+import repertory as rp
+from repertory import errors
+from tests import functions
+from tests.loops import on_both_loops, until
+from tests.probes import FLOAT, X
+from tests.workers import kernels
+from tests.workers.kernels import MODULES, Gate
+from tests.workers.leaks import is_gone, nothing_leaks, until_quiet
+from tests.workers.remote import WORKER, instantiate, open_checked, status
+from tests.workers.servers import ROOT
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it rests on Linux's signals")
+
+
+def open_worker(workers=1, **options):
+    return open_checked(workers=workers, worker_options=rp.WorkerOptions(imports=MODULES, **options))
+
+
+async def kill(runtime):
+    """Kill the worker, and wait until the runtime has noticed."""
+    before = status(runtime)
+    os.kill(before.pid, signal.SIGKILL)
+    await until(lambda: status(runtime).state != "live" or status(runtime).pid != before.pid)
+
+
+@on_both_loops
+async def test_a_worker_killed_mid_kernel_fails_each_call_once_and_comes_back(tmp_path):
+    async with open_worker(threads=3, environment={"COLOUR": "green"}) as runtime:
+        first, gate, notified = status(runtime).pid, Gate(tmp_path), []
+        assert await runtime.run(kernels.pid, target=WORKER) == first != os.getpid()
+        assert not psutil.Process(first).net_connections("inet")
+        assert not await runtime.run(kernels.has_imported, "trio", target=WORKER)
+        for name, value in (("OPENBLAS_NUM_THREADS", b"3"), ("COLOUR", b"green")):
+            assert await runtime.run(kernels.environment, name, target=WORKER) == value
+        options = {"target": WORKER, "done": notified.append}
+        calls = [await runtime.start(kernels.hold, gate.path, **options) for _ in range(5)]
+        await gate.reach("entered")
+        await kill(runtime)
+        for call in calls:
+            with pytest.raises(errors.UnavailableError, match=rf"pid {first}\).*9 \(SIGKILL"):
+                await call
+        assert await runtime.run(kernels.pid, target=WORKER) == status(runtime).pid != first
+        assert status(runtime).restarts == 1
+        assert sorted(map(id, notified)) == sorted(map(id, calls))
+        assert kernels.times_entered(gate) == 1
+
+
+@on_both_loops
+async def test_after_an_idle_death_handles_keep_their_bodies_and_lost_state_is_an_error():
+    kept, lost = rp.Variable(np.float32(1)), rp.Variable(np.float32(1))
+    double_both = rp.function(lambda: (kept.assign(2 * kept.read()), lost.assign(2 * lost.read())))
+    async with open_worker() as runtime:
+        sixteen = await instantiate(runtime, "XTimes16", FLOAT)
+        unused = await instantiate(runtime, "Count", state_handle="never run")
+        count = await instantiate(runtime, "CallsCount")
+        await runtime.run(sixteen, X)
+        assert await runtime.run(count) == 0
+        await runtime.run(double_both, target=WORKER)
+        runtime.library.replace(functions.BAD_X_TIMES_TWO)
+        await kill(runtime)
+        abandoned = await runtime.start(sixteen, X)
+        abandoned.cancel()
+        assert_array_equal(await runtime.run(sixteen, X), 16 * X)
+        with pytest.raises(errors.FailedPreconditionError, match=r"state .* was lost.*SIGKILL"):
+            await runtime.run(count)
+        assert await runtime.run(unused) == 0
+        for use in (runtime.read(lost), runtime.run(double_both)):
+            with pytest.raises(errors.FailedPreconditionError, match=r"was lost.*SIGKILL"):
+                await use
+        await runtime.assign(kept, np.float32(5))
+        assert await runtime.read(kept) == 5
+        for handle in (sixteen, unused, count):
+            await runtime.release(handle)
+        assert await runtime.run(await instantiate(runtime, "CallsCount")) == 0
+    async with rp.open_runtime() as runtime:
+        assert await runtime.read(kept) == 5  # It came home when the runtime closed.
+        with pytest.raises(errors.FailedPreconditionError, match="lost"):
+            await runtime.read(lost)
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["memory", "socket"])
+@on_both_loops
+async def test_a_worker_killed_mid_message(monkeypatch, shared):
+    monkeypatch.setattr("repertory.mailbox.wire_memory.MAX_SEGMENTS", 8 if shared else 0)
+    large = np.ones(4 << 20, np.float32)
+    async with open_worker() as runtime:
+        handle = await instantiate(runtime, "XTimesTwo", FLOAT)
+        os.kill(status(runtime).pid, signal.SIGSTOP)
+        calls = [await runtime.start(handle, x) for x in (large, large, X)]
+        await kill(runtime)
+        for call in calls:
+            with pytest.raises(errors.UnavailableError, match="SIGKILL"):
+                await call
+        assert (await runtime.run(handle, large) == 2).all()
+
+
+@on_both_loops
+async def test_a_crash_reports_the_end_of_stderr_and_spares_the_other_worker(capsys):
+    async with open_worker(workers=2) as runtime:
+        other = await runtime.run(kernels.pid, target="/job:worker/task:1")
+        with pytest.raises(errors.UnavailableError, match=r"(?s)status 3.*stderr:\n.*farewell$"):
+            await runtime.run(kernels.crash, "." * 100_000 + "farewell", target=WORKER)
+        assert await runtime.run(kernels.pid, target=runtime.pool("/job:worker")) == other
+    assert "." * 100_000 + "farewell" in capsys.readouterr().err
+
+
+@on_both_loops
+async def test_a_stopped_worker_is_replaced_and_never_delays_exit():
+    async with open_worker(heartbeat_timeout=0.2) as runtime:
+        handle = await instantiate(runtime, "XTimesTwo", FLOAT)
+        os.kill(status(runtime).pid, signal.SIGSTOP)
+        with pytest.raises(errors.UnavailableError, match="had been stopped"):
+            await runtime.run(handle, X)
+        assert_array_equal(await runtime.run(handle, X), 2 * X)
+        os.kill(status(runtime).pid, signal.SIGSTOP)
+
+
+@on_both_loops
+async def test_only_an_opt_in_kills_a_kernel_that_never_polls(tmp_path, loop):
+    kill_after, gate = {"trio": 0.05, "asyncio": None}[loop], Gate(tmp_path)
+    options = rp.WorkerOptions(kill_after=kill_after, heartbeat_timeout=0.05)
+    async with nothing_leaks(), rp.open_runtime(workers=1, worker_options=options, grace=0.05) as r:
+        call = await r.start(kernels.hold_the_gil, gate.path, target=WORKER)
+        await gate.reach("entered")
+        call.cancel()
+        assert call.cancelled()
+        if kill_after is None:
+            await anyio.sleep(0.3)
+            assert r.statistics().calls_in_flight == 1 and status(r).state == "live"
+        else:
+            await until_quiet(r, handles=None)
+            await until(lambda: status(r).restarts == 1)
+
+
+@on_both_loops
+async def test_a_worker_that_dies_at_start_fails_the_opening():
+    options = rp.WorkerOptions(imports=["no_such_module"])
+    async with nothing_leaks():
+        with pytest.raises(errors.UnavailableError, match=r"(?s)status 1.*no_such_module"):
+            async with rp.open_runtime(workers=1, worker_options=options):
+                pytest.fail("It opened")
+
+
+@on_both_loops
+async def test_opening_can_time_out_or_be_cancelled():
+    async with nothing_leaks():
+        with pytest.raises(errors.UnavailableError, match=r"No answer in 0\.001"):
+            async with open_worker(start_timeout=0.001):
+                pytest.fail("It opened")
+        with anyio.move_on_after(0.01) as scope:
+            async with open_worker(workers=2):
+                await anyio.sleep_forever()
+        assert scope.cancelled_caught
+
+
+@on_both_loops
+async def test_restarts_that_fail_back_off_and_fail_the_calls_that_waited(monkeypatch):
+    async with open_worker(max_backoff=0.05) as runtime:
+        handle = await instantiate(runtime, "XTimesTwo", FLOAT)
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", "false")
+            await kill(runtime)
+            for _ in range(3):
+                with pytest.raises(errors.UnavailableError, match="status 1"):
+                    await runtime.run(handle, X)
+            assert status(runtime).state == "restarting"
+        await until(lambda: status(runtime).state == "live")
+        assert_array_equal(await runtime.run(handle, X), 2 * X)
+
+
+def test_back_off_doubles_up_to_its_cap():
+    options = rp.WorkerOptions(max_backoff=0.5)
+    assert [options.backoff(n) for n in (1, 2, 3, 4, 5, 10**6)] == [0, 0.1, 0.2, 0.4, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"threads": 0}, {"kill_after": -1}, {"imports": "scipy"}, {"environment": {"A": 1}}],
+    ids=str,
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(errors.InvalidArgumentError, match=next(iter(options))):
+        rp.WorkerOptions(**options)
+
+
+async def test_a_worker_frees_constants_and_variables_that_the_client_dropped():
+    async with open_worker() as runtime:
+        worker = psutil.Process(status(runtime).pid)
+
+        async def use_and_drop():
+            constant, variable = rp.constant(np.ones(1 << 20)), rp.Variable(np.ones(1 << 20))
+            function = rp.function(lambda i: constant[i] + variable.read()[i])
+            assert await runtime.run(function, np.int64(5), target=WORKER) == 2
+
+        sizes = []
+        for _ in range(8):
+            await use_and_drop()
+            gc.collect()
+            await until_quiet(runtime)
+            sizes.append(worker.memory_info().rss - worker.memory_info().shared)
+        assert sizes[-1] - sizes[1] < 40 << 20  # Keeping either kind would add 48 MB.
+
+
+PARENT = """
+import asyncio, sys, trio, repertory as rp
+from tests.workers import kernels
+
+async def main():
+    async with rp.open_runtime(workers=1, grace=0.2) as runtime:
+        await runtime.run(getattr(kernels, sys.argv[2]), sys.argv[3], target="/job:worker")
+
+trio.run(main) if sys.argv[1] == "trio" else asyncio.run(main())
+"""
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("loop", "kernel", "number"),
+    [
+        ("asyncio", "hold_the_gil", signal.SIGKILL),
+        ("asyncio", "hold", signal.SIGINT),
+        ("trio", "hold", signal.SIGINT),
+    ],
+)
+async def test_a_worker_ends_with_a_parent_that_is_killed_or_interrupted(
+    tmp_path, loop, kernel, number
+):
+    gate = Gate(tmp_path)
+    command = [sys.executable, "-c", PARENT, loop, kernel, gate.path]
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as parent:
+        try:
+            await gate.reach("entered")
+            (worker,) = psutil.Process(parent.pid).children()
+            os.killpg(parent.pid, number)  # As a terminal does.
+            complaint = parent.communicate(timeout=60)[1]
+            await until(lambda: is_gone(worker.pid))
+        finally:
+            parent.kill()
+    assert parent.returncode == -number
+    if number == signal.SIGINT:
+        assert complaint.rstrip().endswith("KeyboardInterrupt") and "Group" not in complaint
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_neither_keeps_a_worker_alive_nor_harms_it():
+    with rp.open_blocking_runtime(workers=1) as runtime:
+        pid = runtime.run(kernels.pid, target=WORKER)
+        if not (child := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        try:
+            assert runtime.run(kernels.pid, target=WORKER) == pid
+            runtime.close()
+            assert is_gone(int(pid))
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
