@@ -1,4 +1,4 @@
-"""Cuts a graph into regions for native code, and the nodes that stay with NumPy.
+"""Cuts a graph into regions for a compiler, and the nodes that stay with NumPy.
 
 Nodes keep roughly their order, so that no more large tensors are alive at once than before.
 """
@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from repertory.executors.native.plan import VIEW_OPS
 from repertory.graph.graph import Edge, Graph, Node
 
 _MAX_NODES = 1_000
@@ -24,9 +23,11 @@ def _bytes(spec: Any) -> float:
     return math.prod(spec.shape) * spec.dtype.itemsize if spec.is_static else math.inf
 
 
-def partition(graph: Graph, is_native: Callable[[Node], bool]) -> list[Node | Region]:
+def partition(
+    graph: Graph, is_native: Callable[[Node], bool], view_ops: Collection[str]
+) -> list[Node | Region]:
     """In running order. A view or a constant is repeated in each region that reads it."""
-    cutter = _Cutter(graph)
+    cutter = _Cutter(graph, view_ops)
     for node in graph.body:
         if not is_native(node):
             cutter.add_other(node)
@@ -40,11 +41,12 @@ def partition(graph: Graph, is_native: Callable[[Node], bool]) -> list[Node | Re
 
 
 class _Cutter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, view_ops: Collection[str]) -> None:
         self.pieces: list[Node | Region] = []
         self.floating: dict[str, Node] = {}
         self.placed: set[str] = set()  # The floating nodes that NumPy runs.
         self._graph = graph
+        self._view_ops = view_ops
         self._order = {node.name: number for number, node in enumerate(graph.nodes)}
         self._readers = Counter(edge for node in graph.body for edge in node.inputs)
         self._readers.update(graph.outputs)
@@ -54,7 +56,7 @@ class _Cutter:
         self._pinned_bytes = 0.0
 
     def can_float(self, node: Node) -> bool:
-        if node.kind not in VIEW_OPS or node.name in self._graph.control_outputs:
+        if node.kind not in self._view_ops or node.name in self._graph.control_outputs:
             return False
         if not any(map(self._is_computed_here, node.inputs)):
             return True
