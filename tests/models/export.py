@@ -1,7 +1,7 @@
 """Exports models with TensorFlow, and records its answers as cases.
 
-    python -m tests.models.export                  # the committed fixtures
-    python -m tests.models.export FOLDER NAME...   # any recipes
+python -m tests.models.export                  # the committed fixtures
+python -m tests.models.export FOLDER NAME...   # any recipes
 """
 
 import contextlib

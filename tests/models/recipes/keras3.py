@@ -65,7 +65,9 @@ def recurrent_model(keras):
     x = layers.Bidirectional(layers.LSTM(3, return_sequences=True))(x)
     steps, state = layers.GRU(4, return_sequences=True, return_state=True)(x)
     last = layers.SimpleRNN(2, go_backwards=True)(steps)
-    unmasked = layers.LSTM(3)(layers.Conv1D(2, 2, padding="causal")(layers.Embedding(10, 2)(tokens)))
+    unmasked = layers.LSTM(3)(
+        layers.Conv1D(2, 2, padding="causal")(layers.Embedding(10, 2)(tokens))
+    )
     outputs = {"steps": steps, "state": state, "last": last, "unmasked": unmasked}
     return keras.Model(tokens, outputs)
 

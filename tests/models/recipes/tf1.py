@@ -204,7 +204,9 @@ def tf1_estimator(case):
     Path("colours.txt").write_text("red\ngreen\nblue\n")
     with old_graph() as session:
         column = tf.feature_column
-        colour = column.categorical_column_with_vocabulary_file("colour", "colours.txt", 3, tf.string, None, 2)
+        colour = column.categorical_column_with_vocabulary_file(
+            "colour", "colours.txt", 3, tf.string, None, 2
+        )
         city = column.categorical_column_with_hash_bucket("city", 11)
         size = column.categorical_column_with_vocabulary_list("size", ["s", "m"])
         age = column.numeric_column("age", default_value=30.0)
@@ -259,7 +261,9 @@ def tf1_detector(case):
             boxes, scores = tf.gather(boxes, candidates), tf.gather(scores, candidates)
             kept = tf.gather(boxes, tf.image.non_max_suppression(boxes, scores, 5, 0.3))
             count = tf.shape(kept)[0]
-            padded = tf.cond(count < 5, lambda: tf.pad(kept, [[0, 5 - count], [0, 0]]), lambda: kept)
+            padded = tf.cond(
+                count < 5, lambda: tf.pad(kept, [[0, 5 - count], [0, 0]]), lambda: kept
+            )
             return padded, count
 
         found, counts = tf.map_fn(suppress, (boxes, tf.sigmoid(x[..., 4])), (tf.float32, tf.int32))

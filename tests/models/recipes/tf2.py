@@ -127,7 +127,9 @@ def tf2_reloaded(case):
     inner.embed = signature(embed, text=(tf.string, None))
     tf.saved_model.save(inner, "inner")
     outer = holding(inner=tf.saved_model.load("inner"), head=_dense())
-    serve = signature(lambda text: outer.head.classify(outer.inner.embed(text)), text=(tf.string, None))
+    serve = signature(
+        lambda text: outer.head.classify(outer.inner.embed(text)), text=(tf.string, None)
+    )
     tf.saved_model.save(outer, str(case / "model"), serve)
     record_saved_model(case, serving({"text": strings("good film!", "", "a bad, bad film")}))
 
