@@ -8,6 +8,7 @@ from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge, Graph, Node
 from repertory.graph.inlining import inline_calls
 from repertory.graph.library import FunctionLibrary
+from repertory.graph.promotion import promote_variables
 from repertory.graph.pruning import prune as prune
 from repertory.graph.rewrite import rebuild
 from repertory.graph.tensors import Array, TensorSpec
@@ -99,7 +100,7 @@ def tidy(graph: Graph) -> Graph:
     return prune(eliminate_common_subexpressions(graph))
 
 
-def specialize(
+def narrow(
     graph: Graph,
     specs: Sequence[TensorSpec],
     constants: Sequence[Array | None] | None = None,
@@ -109,6 +110,19 @@ def specialize(
     """Narrow a graph to arguments of these shapes and, where given, values."""
     narrowed = rebuild(Builder(lower=lower), graph, specs=specs, constants=constants)
     return tidy(narrowed)
+
+
+def specialize(
+    graph: Graph,
+    specs: Sequence[TensorSpec],
+    constants: Sequence[Array | None] | None = None,
+    *,
+    lower: bool = False,
+) -> Graph:
+    """As `narrow`. With `lower`, which is for a graph about to be compiled, variables move too."""
+    narrowed = narrow(graph, specs, constants, lower=lower)
+    promoted = promote_variables(narrowed) if lower else narrowed
+    return narrowed if promoted is narrowed else tidy(promoted)
 
 
 def optimize(graph: Graph, library: FunctionLibrary, *, inline: bool = True) -> Graph:

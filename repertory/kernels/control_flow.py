@@ -9,11 +9,11 @@ from time import perf_counter
 from typing import Any, NamedTuple, cast
 
 from repertory.errors import InvalidArgumentError
+from repertory.graph import passes
 from repertory.graph.control_flow import branches_of, loop_of, with_branches, with_loop
 from repertory.graph.control_flow import invariants as invariants
 from repertory.graph.graph import Edge, Function, Graph
 from repertory.graph.op import Op, register
-from repertory.graph.passes import specialize
 from repertory.graph.rewrite import splice
 from repertory.graph.running import PAUSE, BuildContext, Program, RunContext, Steps
 from repertory.graph.tensors import DType, Tensor, TensorSpec
@@ -98,7 +98,7 @@ class Branching(_HoldsGraphs):
     def narrow(self, inputs: Sequence[Value]) -> tuple[Any, Sequence[TensorSpec]]:
         specs, constants = [x.spec for x in inputs[1:]], [x.constant for x in inputs[1:]]
         lower = inputs[0].builder.lower
-        graphs = [specialize(f, specs, constants, lower=lower) for f in self.options]
+        graphs = [passes.narrow(f, specs, constants, lower=lower) for f in self.options]
         results = zip(*(graph.output_specs for graph in graphs), strict=True)
         return with_branches(self, graphs), [reduce(TensorSpec.join, each) for each in results]
 
@@ -165,7 +165,7 @@ class While(_HoldsGraphs):
         for rounds in itertools.count():  # Each one forgets the sizes that a trip changes.
             if rounds == _PATIENT_ROUNDS:
                 specs = [s if i in invariant else TensorSpec(s.dtype) for i, s in enumerate(specs)]
-            narrow = specialize(body, specs, constants, lower=lower)
+            narrow = passes.narrow(body, specs, constants, lower=lower)
             joined = [a.join(b) for a, b in zip(specs, narrow.output_specs, strict=True)]
             if joined == specs:
                 break
@@ -175,7 +175,7 @@ class While(_HoldsGraphs):
             for i, edge in enumerate(narrow.outputs)
         ]
         narrow = Graph(body.name, narrow.nodes, tuple(passed_on), narrow.control_outputs)
-        return with_loop(self, specialize(cond, specs, constants, lower=lower), narrow), specs
+        return with_loop(self, passes.narrow(cond, specs, constants, lower=lower), narrow), specs
 
     def prepare(self, context: BuildContext) -> Callable[..., Steps]:
         cond, quick_cond = self.program(context, self.cond, self.input_dtypes, None)
