@@ -58,7 +58,7 @@ class FunctionLibraryRuntime:
         root.needs = Needs(
             frozenset(node.op.shared_name for node in nodes if isinstance(node.op, VarHandle)),
             any(node.op.writes_variables for node in nodes),
-            any(node.op.blocking for node in nodes) or not built[root].executor.is_ours,
+            any(node.op.blocking for node in nodes) or built[root].executor.blocks,
         )
 
     def free(self, handle: int) -> None:

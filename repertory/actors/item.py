@@ -109,7 +109,8 @@ class Item:
         executor, context, generic, _ = self.built
         try:
             if executor.accelerate is not None and not self.is_freed:
-                graph = executor.accelerate(specialize(generic.graph, specs, lower=True))
+                narrow = specialize(generic.graph, specs, lower=True)
+                graph = executor.accelerate(narrow, context.device)
                 plan.adopt(Code(graph, executor.compile(graph, context), context), is_final=True)
         except Exception as exception:
             logger.exception("Could not compile %r, so it stays on NumPy", self.key.function)

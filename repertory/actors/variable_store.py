@@ -26,12 +26,12 @@ class VariableStore:
 
     def snapshot(self, keys: Iterable[str]) -> dict[str, Tensor]:
         find = self._cells.get
-        return {key: cell.value for key in keys if (cell := find(key)) is not None}
+        return {key: cell.stored for key in keys if (cell := find(key)) is not None}
 
     def commit(self, writes: Mapping[str, Tensor]) -> None:
         for key, value in writes.items():
             if (cell := self._cells.get(key)) is not None:
-                cell.value = value
+                cell.stored = value
             elif not is_owned(key):
                 cell = self._cells[key] = Cell(value)
                 self._unowned.append(cell)

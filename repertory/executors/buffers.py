@@ -22,13 +22,16 @@ def _escapes(graph: Graph) -> Counter[Edge]:
 
 
 def reusable_inputs(graph: Graph, dead_after: Mapping[str, Sequence[Edge]]) -> dict[str, Edge]:
-    """For each ufunc node that has one, a dead input that can take its result."""
+    """For each ufunc or assignment that has one, a dead input that can hold its result."""
     escapes = _escapes(graph)
     reusable = {}
     for node in graph.body:
-        if getattr(node.op, "ufunc", None) is None or len(node.specs) != 1:
+        if node.kind == "AssignVariableOp":
+            spec = graph.spec(node.inputs[1])
+        elif getattr(node.op, "ufunc", None) is not None and len(node.specs) == 1:
+            spec = node.specs[0]
+        else:
             continue
-        spec = node.specs[0]
         if not spec.is_static or spec.shape == () or spec.dtype.hasobject:
             continue
         for edge in dead_after.get(node.name, ()):

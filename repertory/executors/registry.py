@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -18,22 +17,38 @@ Factory: TypeAlias = Callable[[Graph, BuildContext], Program | Callable[..., Seq
 
 class Executor(NamedTuple):
     compile: Callable[[Graph, BuildContext], Program]
-    accelerate: Callable[[Graph], Graph] | None = None
-    """Rewrites a graph whose shapes are known. It runs on the compiler thread, once hot."""
+    accelerate: Callable[[Graph, str], Graph] | None = None
+    """Rewrites a graph of known shapes for a device. It runs on the compiler thread, once hot."""
+    blocks: bool = False
+    """Its programs may wait for anything, so they never run on the event loop."""
     is_ours: bool = True
-    """Other people's executors never run on the loop, and their results are copied."""
+    """The results of other people's executors are copied."""
 
 
-def _accelerator(package: str) -> Callable[[Graph], Graph]:
-    def accelerate(graph: Graph) -> Graph:
-        compiled: Graph = importlib.import_module(package).compile_graph(graph)
-        return compiled
+def _compile_natively(graph: Graph, device: str) -> Graph:
+    from repertory.executors.native import compile_graph
 
-    return accelerate
+    return compile_graph(graph)
 
 
-_DEFAULT = Executor(generate, _accelerator("repertory.executors.native"))
-_executors = {"DEFAULT": _DEFAULT, "SINGLE_THREADED_EXECUTOR": Executor(interpret)}
+def _generate_for_xla(graph: Graph, context: BuildContext) -> Program:
+    from repertory.executors.xla.devices import require_jax
+
+    require_jax()
+    return generate(graph, context)
+
+
+def _compile_with_xla(graph: Graph, device: str) -> Graph:
+    from repertory.executors.xla.compiling import compile_graph
+
+    return compile_graph(graph, device)
+
+
+_executors = {
+    "DEFAULT": Executor(generate, _compile_natively),
+    "SINGLE_THREADED_EXECUTOR": Executor(interpret),
+    "XLA": Executor(_generate_for_xla, _compile_with_xla, blocks=True),
+}
 
 
 def register_executor(name: str, factory: Factory) -> None:
@@ -63,7 +78,7 @@ def register_executor(name: str, factory: Factory) -> None:
 
         return Program(steps)
 
-    _executors[name] = Executor(compile, is_ours=False)
+    _executors[name] = Executor(compile, blocks=True, is_ours=False)
 
 
 def find_executor(name: str) -> Executor:

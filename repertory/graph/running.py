@@ -9,7 +9,7 @@ from repertory.errors import CancelledError, FailedPreconditionError
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.graph import Graph, Node
 from repertory.graph.tensors import ResourceHandle, Tensor
-from repertory.graph.variables import is_owned
+from repertory.graph.variables import Resident, is_owned
 from repertory.mailbox.cancellation import CancellationManager
 
 
@@ -94,7 +94,7 @@ class RunContext:
         """The value is read-only."""
         if (value := self.variables.get(handle.key)) is None:
             raise _absent(handle)
-        return value
+        return value.on_host() if type(value) is Resident else value
 
     def write(self, handle: ResourceHandle, value: Tensor) -> None:
         """Nothing else may ever write to `value`."""

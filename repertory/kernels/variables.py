@@ -21,7 +21,7 @@ from repertory.graph.tensors import (
     describe_dtype,
     frozen,
 )
-from repertory.graph.value import Value
+from repertory.graph.value import Value, ops
 
 
 @register("VarHandleOp", "-> resource: resource")
@@ -97,7 +97,12 @@ class ReadVariable(VariableOp):
 class AssignVariable(VariableOp):
     writes_variables = True
 
-    def apply(self, run: RunContext, handle: ResourceHandle, value: Tensor) -> tuple[()]:
+    def apply(
+        self, run: RunContext, handle: ResourceHandle, value: Tensor, out: Tensor | None = None
+    ) -> tuple[()]:
+        """`out` is the value again, if the executor knows that nothing else has it."""
+        if out is not None:
+            return self.store(run, handle, out)
         run.write(handle, value if isinstance(value, Variant) else frozen(value))
         return ()
 
@@ -106,6 +111,21 @@ class AssignVariable(VariableOp):
 class UpdateVariable(VariableOp):
     writes_variables = True
 
+    @property
+    def is_add(self) -> bool:
+        return self.definition.name == "AssignAddVariableOp"
+
+    def simplify(self, handle: Value, change: Value) -> tuple[()] | None:
+        """Show the arithmetic to a compiler, if the shapes are known to match."""
+        if (
+            not (handle.builder.lower and change.spec.is_static)
+            or handle.spec.content != change.spec
+        ):
+            return None
+        value = ops.ReadVariableOp(handle, dtype=change.dtype)
+        ops.AssignVariableOp(handle, value + change if self.is_add else value - change)
+        return ()
+
     def apply(self, run: RunContext, handle: ResourceHandle, change: Tensor) -> tuple[()]:
         value = self.read(run, handle)
         if value.shape != change.shape:
@@ -113,5 +133,4 @@ class UpdateVariable(VariableOp):
                 f"Cannot update variable with shape {list(value.shape)} using a tensor with shape "
                 f"{list(change.shape)}; the shapes must be equal"
             )
-        is_add = self.definition.name == "AssignAddVariableOp"
-        return self.store(run, handle, value + change if is_add else value - change)
+        return self.store(run, handle, value + change if self.is_add else value - change)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from repertory.actors.device import DeviceActor
 from repertory.actors.router import Limits, Router
 from repertory.errors import InvalidArgumentError
+from repertory.executors.xla import devices as xla_devices
 from repertory.graph.library import FunctionLibrary
 from repertory.mailbox.loop import current_loop
 from repertory.runtime.core import Runtime
@@ -21,6 +22,7 @@ MAX_DEVICES = 4096
 async def open_runtime(
     *,
     cpus: int = 1,
+    gpus: int | None = None,
     workers: int = 0,
     library: FunctionLibrary | None = None,
     cluster: Any = None,
@@ -35,13 +37,15 @@ async def open_runtime(
     """Open a runtime for the length of an `async with` block.
 
     It has `cpus` devices that are threads of this process, `workers` that are processes of their
-    own, and one for each address of `cluster`, reached with `credentials`.
+    own, and one for each address of `cluster`, reached with `credentials`. Each GPU that JAX sees
+    is a device too, or only the first `gpus` of them.
 
     Each device accepts `max_calls` calls and `max_bytes` of arguments at once. Further callers
     wait their turn or, with `on_overload="shed"`, get ResourceExhaustedError. On the way out, each
     stage of closing waits `grace` seconds at most. Kernels can read `metadata`.
     """
     _require_count("cpus", cpus, 1, MAX_DEVICES)
+    _require_count("gpus", 0 if gpus is None else gpus, 0, MAX_DEVICES)
     _require_count("workers", workers, 0, MAX_DEVICES)
     _require_count("max_calls", max_calls, 1, 2**63)
     _require_count("max_bytes", max_bytes, 1, 2**63)
@@ -55,12 +59,13 @@ async def open_runtime(
         limits=Limits(max_calls, max_bytes, shed_load=on_overload == "shed"),
         metadata=metadata,
     )
-    for number in range(cpus):
-        name = f"{LOCAL_TASK}/device:CPU:{number}"
-        router.add_endpoint(
-            DeviceActor(router.loop, name, router, budget=router.budget, metadata=router.metadata)
-        )
+    _add_devices(router, "CPU", cpus, "")
     async with Runtime(router, grace) as runtime:
+        if gpus or (gpus is None and xla_devices.may_have_gpus()):
+            found = len(await router.lane.ask(router.loop, xla_devices.gpus).wait_or_cancel())
+            if gpus and gpus > found:
+                raise InvalidArgumentError(f"gpus={gpus}, but JAX sees {found} on this machine")
+            _add_devices(router, "GPU", gpus or found, "XLA")
         if workers or cluster is not None:
             from repertory.actors.remote import open_links
 
@@ -72,6 +77,19 @@ async def open_runtime(
                 options=worker_options,
             )
         yield runtime
+
+
+def _add_devices(router: Router, kind: str, count: int, executor: str) -> None:
+    for number in range(count):
+        device = DeviceActor(
+            router.loop,
+            f"{LOCAL_TASK}/device:{kind}:{number}",
+            router,
+            budget=router.budget,
+            metadata=router.metadata,
+            default_executor=executor,
+        )
+        router.add_endpoint(device)
 
 
 def _require_count(name: str, value: Any, least: int, most: int) -> None:
