@@ -92,9 +92,19 @@ def test_rows_are_updated_in_place():
     assert_same(run(graph, np.int32(len(xs)), xs), [xs.cumsum(0)])
 
 
+def test_rows_are_swapped_in_place():
+    def body(i, xs):
+        first, second = strided_slice(xs, (i,)), strided_slice(xs, (-1 - i,))
+        return [strided_slice_update(strided_slice_update(xs, (i,), second), (-1 - i,), first)]
+
+    xs = np.arange(1_000_000)
+    graph = compiled(specialized(build(lambda xs: repeat(500_000, body, xs), xs)))
+    assert_same(run(graph, xs), [xs[::-1]])
+
+
 def test_a_bad_index_is_an_error():
     graph = check(running_total, np.int32(5), np.ones((5, 2)))
-    with pytest.raises(InvalidArgumentError, match="Index 5 is out of bounds"):
+    with pytest.raises(InvalidArgumentError, match=r"(?i)index 5 is out of bounds"):
         run(graph, np.int32(2**31 - 1), np.ones((5, 2)))
 
 

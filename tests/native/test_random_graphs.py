@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from repertory.executors.native import driver, nests, regions, replacing, stages, storage
+from repertory.executors import regions
+from repertory.executors.native import driver, nests, replacing, stages, storage
 from tests.native.compiling import check, on_each_cpu
 from tests.native.random_graphs import random_arguments, random_function
 

@@ -148,7 +148,9 @@ def test_a_long_chain_is_one_call():
 def test_stencils_and_transposes(cpu):
     def function(x):
         ahead, behind = (strided_slice(x, (slice(a, b),)) for a, b in ((2, None), (None, -2)))
-        return ops.Transpose(ahead - behind, [1, 0]) * 2, ops.MirrorPad(x, [[1, 2]] * 2, mode="REFLECT")
+        return ops.Transpose(ahead - behind, [1, 0]) * 2, ops.MirrorPad(
+            x, [[1, 2]] * 2, mode="REFLECT"
+        )
 
     check(function, floats(301, 259), cpu=cpu)
 
@@ -165,7 +167,8 @@ def test_softmax_and_layer_norm(shape, cpu):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((2_000_003,), 0), ((2, 1_000_001), 1), ((500_001, 3), 0), ((30_000, 70), 0)]
+    ("shape", "axis"),
+    [((2_000_003,), 0), ((2, 1_000_001), 1), ((500_001, 3), 0), ((30_000, 70), 0)],
 )
 def test_long_sums_are_accurate(shape, axis):
     x = np.full(shape, 0.1, np.float32)

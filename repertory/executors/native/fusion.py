@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from repertory.executors.native.nests import make_nests
 from repertory.executors.native.primitives import PRIMITIVES
-from repertory.executors.native.steps import Compound, Item, Statement
+from repertory.executors.native.steps import Compound, Item, Move, Statement
 from repertory.executors.native.target import Target
+from repertory.executors.native.updates import WORTH_SAVING
 from repertory.executors.native.views import Buffer, View
 from repertory.mailbox.breathing import breathe
 
@@ -81,19 +83,24 @@ def fuse(block: list[Any], needed: Collection[Buffer], target: Target) -> None:
     slots: list[_Group | Item] = []  # The last comes first.
     users: defaultdict[Buffer, list[int]] = defaultdict(list)
     read: set[Buffer] = set(needed)
+    moves: dict[Buffer, int] = {}  # A read that sank below its buffer's move would force a copy.
     for item in reversed(block):
         breathe()
         if not isinstance(item, Compound) and not item.may_fail and read.isdisjoint(item.writes()):
             continue
         if isinstance(item, Compound):
             _fuse_inside(item, target)
-        number = _join(item, slots, users) if isinstance(item, Statement) else None
-        if number is None:
+        if isinstance(item, Statement):
+            floor = max(moves.get(buffer, -1) for buffer in item.reads())
+            number = _join(item, slots, max([floor, *users[item.target.buffer][-1:]]))
+        else:
             number = len(slots)
             slots.append(item)
+        if isinstance(item, Move) and item.source.nbytes >= WORTH_SAVING:
+            moves[item.source] = number
         read.update(item.reads())
         for buffer in item.buffers():
-            users[buffer].append(number)
+            bisect.insort(users[buffer], number)
     block.clear()
     for number, slot in reversed(list(enumerate(slots))):
         if not isinstance(slot, _Group):
@@ -109,8 +116,7 @@ def _fuse_inside(compound: Compound, target: Target) -> None:
         fuse(block, {compound.test, *compound.results}, target)
 
 
-def _join(statement: Statement, slots: list[Any], users: dict[Buffer, list[int]]) -> int:
-    first_user = max(users[statement.target.buffer], default=-1)
+def _join(statement: Statement, slots: list[Any], first_user: int) -> int:
     nearby = range(max(first_user + 1, len(slots) - _NEIGHBOURS), len(slots))
     for number in [first_user, *nearby] if first_user >= 0 else nearby:
         if isinstance(slots[number], _Group) and slots[number].admit(statement):

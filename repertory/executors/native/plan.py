@@ -116,12 +116,25 @@ class Plan:
 
     def write(self, target: View, source: View) -> None:
         """The source broadcasts, and may have further leading axes of size 1."""
-        sizes = zip(source.shape[::-1], (*target.shape[::-1], *[1] * len(source.shape)), strict=False)
+        sizes = zip(
+            source.shape[::-1], (*target.shape[::-1], *[1] * len(source.shape)), strict=False
+        )
         if any(mine not in (1, theirs) for mine, theirs in sizes):
             raise UnsupportedError
         while len(source.shape) > len(target.shape):
             source = source.without(0)
         self.add(Statement("Cast", [source.broadcast(target.shape)], target))
+
+    def pad(self, x: View, paddings: Sequence[Sequence[int]], fill: View) -> View:
+        sizes = [size + sum(pair) for size, pair in zip(x.shape, paddings, strict=True)]
+        inner = result = self.new(x.dtype, sizes)
+        for axis, (before, after) in enumerate(paddings):
+            for start, count in (0, before), (before + x.shape[axis], after):
+                if count:
+                    self.write(inner.slice(axis, start, count), fill)
+            inner = inner.slice(axis, before, x.shape[axis])
+        self.write(inner, x)
+        return result
 
     def contiguous(self, view: View) -> View:
         return view if view.is_contiguous else self.compute("Cast", view)

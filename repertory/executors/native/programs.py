@@ -18,6 +18,7 @@ from repertory.executors.native.plan import Plan
 from repertory.executors.native.stages import form_stages
 from repertory.executors.native.steps import Move
 from repertory.executors.native.target import Target
+from repertory.executors.native.updates import read_before_updates
 from repertory.graph.graph import Graph
 from repertory.graph.op import OPS, Op, register
 from repertory.graph.running import PAUSE, BuildContext, RunContext, Steps
@@ -67,6 +68,7 @@ def write_program(region: Graph, target: Target, threads: int) -> tuple[Module, 
     outputs = [plan.new_like(spec).buffer for spec in region.output_specs]
     for result, output in zip(results, outputs, strict=True):
         plan.add(Move(plan.buffer_of(result), output))
+    read_before_updates(plan.items)
     fuse(plan.items, set(outputs), target)
     coalesce(plan.items, outputs, target)
     form_stages(plan.items, outputs, threads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from repertory.executors.dense_lists import densify_lists
 from repertory.executors.native import rules  # noqa: F401 (it registers them)
 from repertory.executors.native.plan import RULES, VIEW_OPS, Plan, UnsupportedError
 from repertory.executors.native.programs import NativeProgram
@@ -18,7 +19,21 @@ _NUMPY_IS_AS_QUICK = 2**15  # Elements, for a lone ufunc.
 
 def compile_graph(graph: Graph, cpu: str | None = None) -> Graph:
     """`graph` is linked and specialised. `cpu` names a lesser processor than this one."""
-    return _Compiler(cpu).compile(graph)
+    compiler = _Compiler(cpu)
+    if (dense := densify_lists(graph)) is not graph:
+        compiled = compiler.compile(dense)
+        if not _copies_lists(compiled):
+            return compiled
+    return compiler.compile(graph)
+
+
+def _copies_lists(graph: Graph) -> bool:
+    """Only a loop that is native as a whole updates a list's tensor in place."""
+    for held in graph.graphs()[1:]:
+        regions = [node.attrs["program"].region for node in held.body if "program" in node.attrs]
+        if any(node.kind == "_SetRow" for part in (held, *regions) for node in part.body):
+            return True
+    return False
 
 
 class _Compiler(RegionCompiler):

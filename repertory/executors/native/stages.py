@@ -44,8 +44,10 @@ class Stage(Item):
 
     def is_chain(self) -> bool:
         written = {buffer.home for buffer in self.writes()}
+        uses = Counter(access.view.buffer.home for access in self.accesses)
+        passed_on = {home for home in written if uses[home] > 1}
         return all(
-            (access.by_rows or access.view.buffer.home not in written)
+            (access.by_rows or access.view.buffer.home not in passed_on)
             and not any(buffer.home in written for buffer, _ in access.view.shifts)
             for access in self.accesses
         )
@@ -103,6 +105,7 @@ def form_stages(block: list[Any], outside: Collection[Buffer], threads: int) -> 
     users = Counter(home for stage in stages for home in {b.home for b in stage.buffers()})
     for stage in stages:
         own = {home for b in stage.writes() if users[home := b.home] == 1} - pinned
+        own -= {access.view.buffer.home for access in stage.accesses if not access.by_rows}
         stage.choose_block(own if len(stage.steps) > 1 else ())
 
 

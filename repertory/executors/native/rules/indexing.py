@@ -59,8 +59,8 @@ def _dynamic_slice(plan: Plan, node: Node, x: View, begin: View) -> View:
 
 @rule("GatherV2")
 def _gather(plan: Plan, node: Node, x: View, indices: View, axis_view: View) -> View:
-    wanted = require_known(axis_view).item() % len(x.shape)
-    axis, batch, shape = gather_plan(x.shape, indices.shape, wanted, node.attrs["batch_dims"])
+    axis = require_known(axis_view).item() % len(x.shape)
+    batch, shape = gather_plan(x.shape, indices.shape, axis, node.attrs["batch_dims"])
     if indices.size == 1:
         return plan.reshape(_at(plan, x, axis, indices), shape)
     positions = plan.compute("Mul", plan.checked_index(indices, x.shape[axis]), x.strides[axis])

@@ -74,14 +74,7 @@ def _stack(plan: Plan, node: Node, pieces: list[View]) -> View:
 
 @rule("PadV2")
 def _pad(plan: Plan, node: Node, x: View, paddings: View, value: View) -> View:
-    inner = result = plan.new_like(node.specs[0])
-    for axis, (before, after) in enumerate(require_known(paddings).tolist()):
-        for start, count in (0, before), (before + x.shape[axis], after):
-            if count:
-                plan.write(inner.slice(axis, start, count), value)
-        inner = inner.slice(axis, before, x.shape[axis])
-    plan.write(inner, x)
-    return result
+    return plan.pad(x, require_known(paddings).tolist(), value)
 
 
 @rule("MirrorPad")
