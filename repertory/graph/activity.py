@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from repertory.graph.control_flow import branches_of, loop_of
@@ -32,10 +32,17 @@ class Reach(NamedTuple):
 
 
 class Activity:
-    """Analyses linked graphs, and remembers the answers. Only `dtypes` carry gradients."""
+    """Analyses linked graphs, and remembers the answers. Only `dtypes` carry gradients.
 
-    def __init__(self, dtypes: frozenset[DType] = DIFFERENTIABLE) -> None:
+    `remote_body` gives the graph that a RemoteCall runs. Where it gives None, every result counts
+    as depending on every argument.
+    """
+
+    def __init__(
+        self, dtypes: frozenset[DType], remote_body: Callable[[Node], Graph | None]
+    ) -> None:
         self._dtypes = dtypes
+        self._remote_body = remote_body
         self._reaches: dict[tuple[Graph, tuple[int, ...], int], Reach] = {}
         self._needs: dict[tuple[Graph, frozenset[int]], set[Edge]] = {}
         self._variable_bits: dict[str, int] = {}
@@ -60,7 +67,7 @@ class Activity:
             while more := self._needed_arguments(loop[1], carried) - carried:
                 carried |= more
             return sorted(carried)
-        if branches := branches_of(node.op):
+        if branches := self._options(node):
             found = {i for branch in branches for i in self._needed_arguments(branch, slots)}
             return [position + 1 for position in sorted(found)]
         if not node.op.differentiable:
@@ -71,6 +78,11 @@ class Activity:
         """The loop variables that are active on some trip, if those in `wrt` start so."""
         ways, _ = self._around_loop(body, _marked(wrt, len(body.arguments)), 0)
         return [position for position, way in enumerate(ways) if way & ACTIVE]
+
+    def _options(self, node: Node) -> Sequence[Graph]:
+        """The graphs of which this node runs one, on all its inputs but the first."""
+        body = self._remote_body(node) if node.kind == "RemoteCall" else None
+        return branches_of(node.op) if body is None else (body,)
 
     def _needed_arguments(self, graph: Graph, slots: Iterable[int]) -> set[int]:
         needed = self.needed(graph, slots)
@@ -104,7 +116,7 @@ class Activity:
         op = node.op
         if loop := loop_of(op):
             return self._around_loop(loop[1], inputs, written)
-        if branches := branches_of(op):
+        if branches := self._options(node):
             outputs, before = (0,) * len(node.specs), written
             for branch in branches:
                 taken = self._reach(branch, inputs[1:], before)
@@ -134,7 +146,7 @@ class Activity:
             return passed_on
         if dtype in INTEGER:
             return THROUGH_INTEGER if ways else 0
-        return variables if dtype == RESOURCE else 0
+        return variables if dtype == RESOURCE else ways & THROUGH_INTEGER
 
 
 def _marked(positions: Iterable[int], count: int) -> tuple[int, ...]:

@@ -14,11 +14,12 @@ from repertory.errors import Error, NotFoundError
 from repertory.graph.activity import ACTIVE, DIFFERENTIABLE, Activity
 from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef
 from repertory.graph.builder import Builder
-from repertory.graph.control_flow import branches_of, invariants, loop_of
+from repertory.graph.control_flow import branches_of, has_dtypes, invariants, loop_of
 from repertory.graph.control_gradients import record_branching, record_call, record_loop
-from repertory.graph.graph import Edge, Graph, Node
+from repertory.graph.graph import Edge, Function, Graph, Node
 from repertory.graph.halves import Halves
 from repertory.graph.inlining import callee_of
+from repertory.graph.instantiate import instantiate
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.linking import Linker
 from repertory.graph.op import Op
@@ -29,6 +30,7 @@ from repertory.graph.tensors import INTEGER, VARIANT, DType, TensorSpec
 from repertory.graph.value import Value
 
 _Step: TypeAlias = tuple[Node, list[Value], list[int], Pullback]
+_REMOTE_DEPTH = 4
 
 
 def vjp(
@@ -61,7 +63,8 @@ class Backprop:
     def __init__(self, library: FunctionLibrary, dtypes: Collection[DType]) -> None:
         self.library = library
         self._dtypes = INTEGER if DIFFERENTIABLE.isdisjoint(dtypes) else DIFFERENTIABLE
-        self.activity = Activity(self._dtypes)
+        self.activity = Activity(self._dtypes, self._remote_body)
+        self._remote_bodies: dict[Function, Graph | None] = {}
 
     def link(self, graph: Graph) -> Graph:
         """The form that the other methods take: calls with no gradient of their own are inlined."""
@@ -139,8 +142,10 @@ class Backprop:
             return self._record_inside(builder, node, callee, inputs, wrt, slots)
         if callee is not None and self._has_own_gradient(callee):
             return _record_symbolic(builder, node, inputs, callee)
-        if callee is not None or node.kind == "RemoteCall":
+        if callee is not None:
             return record_call(builder, node, inputs, wrt, slots)
+        if node.kind == "RemoteCall":
+            return self._record_remote(builder, node, inputs, wrt, slots)
         if self.library.find_gradient(node.kind):
             return _record_symbolic(builder, node, inputs, FunctionRef(node.kind, node.attrs))
         if hasattr(op, "expand") and not hasattr(op, "gradient"):
@@ -148,6 +153,15 @@ class Backprop:
             return self._record_inside(builder, node, expansion, inputs, wrt, slots)
         outputs = copy_node(builder, node, inputs)
         return Recorded(outputs, functools.partial(_apply_rule, builder, op, inputs, outputs))
+
+    def _record_remote(
+        self, builder: Builder, node: Node, inputs: list[Value], wrt: list[int], slots: list[int]
+    ) -> Recorded:
+        """A traced callee is differentiated here, where the gradients of its kernels are known."""
+        wrt = [position - 1 for position in wrt]
+        body = self._remote_body(node) if isinstance(node.attrs["f"], Graph) else None
+        halves = None if body is None else self.halves(body, wrt, slots)
+        return record_call(builder, node, inputs, wrt, slots, halves)
 
     def _record_inside(
         self,
@@ -160,6 +174,31 @@ class Backprop:
     ) -> Recorded:
         with builder.scope(prefix=f"{builder.prefix}{node.name}/"):
             return self.record(builder, body, inputs, wrt, slots)
+
+    def _remote_body(self, node: Node) -> Graph | None:
+        self._look_into(node.attrs["f"], _REMOTE_DEPTH)
+        body, op = self._remote_bodies[node.attrs["f"]], node.op
+        return body if body and has_dtypes(body, op.input_dtypes[1:], op.output_dtypes) else None
+
+    def _look_into(self, function: Function, depth: int) -> None:
+        """Link a remote callee. A named one that recurses, or lies too deep, stays unknown."""
+        if function in self._remote_bodies:
+            return
+        if isinstance(function, Graph):
+            self._remote_bodies[function] = self.link(function)
+            return
+        self._remote_bodies[function] = None
+        if not depth or function.name not in self.library or self._has_own_gradient(function):
+            return
+        try:
+            body = self.link(instantiate(self.library, function))
+        except Error:
+            return  # Running it reports that.
+        callees = [node.attrs["f"] for node in body.walk() if node.kind == "RemoteCall"]
+        for callee in callees:
+            self._look_into(callee, depth - 1)
+        if all(self._remote_bodies[callee] for callee in callees):
+            self._remote_bodies[function] = body
 
     def _has_own_gradient(self, function: FunctionRef) -> bool:
         return self.library.find_gradient(function.name) is not None

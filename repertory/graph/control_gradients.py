@@ -12,9 +12,10 @@ from typing import Any
 from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef
 from repertory.graph.builder import Builder
 from repertory.graph.control_flow import branches_of, with_branches, with_loop
-from repertory.graph.graph import Graph, Node
-from repertory.graph.halves import Halves, empty_tape, pop_each, push
+from repertory.graph.graph import Function, Graph, Node
+from repertory.graph.halves import Halves, empty_tape, pop, pop_each, push
 from repertory.graph.inlining import callee_of
+from repertory.graph.library import FunctionLibrary
 from repertory.graph.pullbacks import Recorded, or_zeros, placed, shaped_like
 from repertory.graph.rewrite import splice
 from repertory.graph.tensors import INT64, VARIANT, TensorSpec
@@ -118,26 +119,65 @@ def record_branching(
 
 
 def record_call(
-    builder: Builder, node: Node, inputs: list[Value], wrt: list[int], seeded: list[int]
+    builder: Builder,
+    node: Node,
+    inputs: list[Value],
+    wrt: list[int],
+    seeded: list[int],
+    body: Halves | None = None,
 ) -> Recorded:
-    """The halves go by name, so whoever runs them builds them, and recursion comes to an end."""
+    """`wrt` counts among the callee's arguments.
+
+    Without `body` the halves go by name, so whoever runs them builds them, and recursion ends.
+    """
     target = inputs[:1] if node.kind == "RemoteCall" else []
     arguments = inputs[len(target) :]
-    wrt = [position - len(target) for position in wrt]
     function = node.attrs["f"] if target else callee_of(node)
+    shared = range(len(arguments)) if body is None else body.shared
 
     def call(half: str, operands: list[Value], dtypes: Sequence[Any], name: str) -> list[Value]:
-        attrs = {"f": function, "half": half, "wrt": wrt, "seeded": seeded}
-        ref = FunctionRef(SYMBOLIC_GRADIENT, attrs)
+        callee: Function
+        if body is None:
+            attrs = {"f": function, "half": half, "wrt": wrt, "seeded": seeded}
+            callee = FunctionRef(SYMBOLIC_GRADIENT, attrs)
+        else:
+            callee = half_of_call(builder.library, function, body, half, shared)
         kind = "RemoteCall" if target else "_Call"
-        return list(builder.add(kind, *target, operands, f=ref, Tout=dtypes, name=name))
+        return list(builder.add(kind, *target, operands, f=callee, Tout=dtypes, name=name))
 
     *outputs, tape = call("forward", arguments, [*node.op.output_dtypes, VARIANT], node.name)
     outputs = [shaped_like(y, spec) for y, spec in zip(outputs, node.specs, strict=True)]
 
     def pullback(seeds: Sequence[Value | None]) -> list[Value | None]:
-        operands = [*arguments, tape, *or_zeros(seeds, outputs, seeded)]
+        operands = [*(arguments[i] for i in shared), tape, *or_zeros(seeds, outputs, seeded)]
         gradients = call("backward", operands, [arguments[i].dtype for i in wrt], "backward")
         return [None] * len(target) + placed(gradients, wrt, len(arguments))
 
     return Recorded(outputs, pullback)
+
+
+def half_of_call(
+    library: FunctionLibrary, callee: Graph, halves: Halves, half: str, shared: Sequence[int]
+) -> Graph:
+    """The "forward" half takes `(x...)` and returns `(y..., tape)`.
+
+    The "backward" half takes `(shared x..., tape, dy...)` and returns `(dx...)`.
+    """
+    builder = Builder(library, fold=False)
+    if half == "forward":
+        outputs, residuals = halves.forward(builder, builder.arguments_like(callee))
+        tape = empty_tape(builder)
+        for residual in reversed(residuals):
+            tape = push(tape, residual)
+        return builder.finish(callee.name, [*outputs, tape])
+    arguments = {i: builder.argument("x", callee.input_specs[i]) for i in shared}
+    tape = builder.argument("tape", TensorSpec(VARIANT, ()))
+    seeds = [builder.argument("dy", spec) for spec in halves.seed_specs]
+    residuals = []
+    for spec in halves.residual_specs:
+        tape, residual = pop(tape, spec)
+        residuals.append(shaped_like(residual, spec))
+    given = [arguments[position] for position in halves.shared]
+    return builder.finish(
+        f"{callee.name}_backward", halves.backward(builder, given, residuals, seeds)
+    )

@@ -1,8 +1,7 @@
 """Instantiating SymbolicGradient.
 
 With the attr `f` alone, it takes `(x..., dy...)` and returns `(dx...)`. Backpropagation through a
-call adds `wrt`, `seeded` and `half`. The "forward" half takes `(x...)` and returns `(y..., tape)`,
-and the "backward" half takes `(x..., tape, dy...)` and returns `(dx...)`.
+call adds `wrt`, `seeded` and `half`. For those, see `half_of_call`.
 """
 
 from __future__ import annotations
@@ -11,14 +10,13 @@ from repertory.errors import Error, InvalidArgumentError, NotFoundError
 from repertory.graph.attrs import SYMBOLIC_GRADIENT, AttrDef, Attrs, FunctionRef
 from repertory.graph.backprop import Backprop, vjp
 from repertory.graph.builder import Builder
+from repertory.graph.control_gradients import half_of_call
 from repertory.graph.graph import Graph
-from repertory.graph.halves import empty_tape, pop, push
 from repertory.graph.instantiate import instantiate
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.op import OPS
 from repertory.graph.pruning import prune
 from repertory.graph.signature import Signature, flat_specs
-from repertory.graph.tensors import VARIANT, TensorSpec
 
 _HALF = Signature(
     (),
@@ -104,21 +102,4 @@ def _half(library: FunctionLibrary, function: FunctionRef, attrs: Attrs) -> Grap
         graph = builder.finish(graph.name, builder.call(function, builder.arguments_like(graph)))
     backprop = Backprop(library, [graph.input_dtypes[position] for position in wrt])
     halves = backprop.halves(backprop.link(graph), wrt, seeded)
-
-    builder = Builder(library, fold=False)
-    arguments = builder.arguments_like(graph)
-    if attrs["half"] == "forward":
-        outputs, residuals = halves.forward(builder, arguments)
-        tape = empty_tape(builder)
-        for residual in reversed(residuals):
-            tape = push(tape, residual)
-        return builder.finish(graph.name, [*outputs, tape])
-    tape = builder.argument("tape", TensorSpec(VARIANT, ()))
-    seeds = [builder.argument("dy", spec) for spec in halves.seed_specs]
-    residuals = []
-    for spec in halves.residual_specs:
-        tape, residual = pop(tape, spec)
-        residuals.append(residual)
-    shared = [arguments[position] for position in halves.shared]
-    gradients = halves.backward(builder, shared, residuals, seeds)
-    return builder.finish(f"{graph.name}_backward", gradients)
+    return half_of_call(library, graph, halves, attrs["half"], range(len(graph.arguments)))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from repertory.errors import InvalidArgumentError
+from repertory.graph import trees
 from repertory.graph.activity import ACTIVE, THROUGH_INTEGER, THROUGH_VARIABLE
 from repertory.graph.backprop import Backprop
 from repertory.graph.graph import Edge, Graph
@@ -17,7 +18,6 @@ from repertory.graph.rewrite import splice
 from repertory.graph.tensors import FLOATING, INEXACT
 from repertory.graph.value import Value, ops
 from repertory.kernels.tapes import NoGradient
-from repertory.tracer import trees
 from repertory.tracer.array import TracedArray, is_numeric, stand_in, unwrap, wrap
 from repertory.tracer.function import TracedFunction, name_of
 from repertory.tracer.subgraphs import Subgraph, trace_subgraph
@@ -29,18 +29,27 @@ from repertory.tracer.widening import widened
 _CUT_IT = "If that is meant to count as a constant, say so with rp.stop_gradient"
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> TracedFunction:
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> TracedFunction:
     """A function that gives the gradient of `f`, which returns a real scalar.
 
     The gradient has the structure of the argument in position `argnums`, which may be nested
     tuples, lists and dicts of floating-point arrays. Several positions give a tuple of gradients.
+    With `has_aux`, `f` returns `(scalar, anything)`, and this gives `(gradient, anything)`.
     """
-    return _transformed(f, argnums, "grad", lambda value, gradients: gradients)
+
+    def pick(result: Any, gradients: Any) -> Any:
+        return (gradients, result[1]) if has_aux else gradients
+
+    return _transformed(f, argnums, has_aux, "grad", pick)
 
 
-def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> TracedFunction:
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> TracedFunction:
     """Like `grad`, but the function gives `(f(*args), gradient)`."""
-    return _transformed(f, argnums, "value_and_grad", lambda value, gradients: (value, gradients))
+    return _transformed(f, argnums, has_aux, "value_and_grad", lambda *both: both)
 
 
 def stop_gradient(tree: Any) -> Any:
@@ -55,7 +64,7 @@ def stop_gradient(tree: Any) -> Any:
 
 
 def _transformed(
-    f: Callable[..., Any], argnums: Any, title: str, pick: Callable[[Any, Any], Any]
+    f: Callable[..., Any], argnums: Any, has_aux: bool, title: str, pick: Callable[[Any, Any], Any]
 ) -> TracedFunction:
     if not callable(f):
         raise InvalidArgumentError(f"rp.{title} takes a function, not {f!r:.80}")
@@ -67,8 +76,8 @@ def _transformed(
 
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = _differentiate(f, name, positions, args, kwargs)
-        return pick(value, gradients[0] if is_single else gradients)
+        result, gradients = _differentiate(f, name, positions, has_aux, args, kwargs)
+        return pick(result, gradients[0] if is_single else gradients)
 
     return TracedFunction(differentiated, name=f"{title}_{name}", traces_directly=True)
 
@@ -77,17 +86,20 @@ def _differentiate(
     f: Callable[..., Any],
     name: str,
     argnums: Sequence[int],
+    has_aux: bool,
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> tuple[Any, tuple[Any, ...]]:
     positions = _positions(name, argnums, len(args))
     leaves, structure = trees.flatten(tuple(args[position] for position in positions))
-    leaves = [leaf.read() if isinstance(leaf, Variable) else leaf for leaf in leaves]
     labels = [
         f"argument {position}{path.text}"
         for position in positions
         for path in trees.paths(trees.flatten(args[position])[1])
     ]
+    pairs = zip(leaves, labels, strict=True)
+    variables = {leaf.cell.key: label for leaf, label in pairs if isinstance(leaf, Variable)}
+    leaves = [leaf.read() if isinstance(leaf, Variable) else leaf for leaf in leaves]
     present = [index for index, leaf in enumerate(leaves) if leaf is not None]
     for index in present:
         _check_argument(name, labels[index], leaves[index])
@@ -99,12 +111,14 @@ def _differentiate(
     def call(*stand_ins: Any) -> Any:
         replaced = dict(zip(positions, with_leaves(stand_ins), strict=True))
         result = widened(f)(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-        _check_result(name, result)
+        _check_result(name, result, has_aux)
         return result
 
     traced = trace_subgraph(name, call, [leaves[index] for index in present])
-    value, *gradients = _add_gradient(traced, [labels[index] for index in present])
-    return wrap(value), with_leaves([wrap(gradient) for gradient in gradients])
+    _check_variables(traced.graph, variables)
+    outputs = _add_gradient(traced, [labels[index] for index in present])
+    count = len(traced.graph.outputs)
+    return traced.result(outputs[:count]), with_leaves([wrap(dx) for dx in outputs[count:]])
 
 
 def _positions(name: str, argnums: Sequence[int], count: int) -> list[int]:
@@ -130,17 +144,33 @@ def _check_argument(name: str, label: str, leaf: Any) -> None:
         )
 
 
-def _check_result(name: str, result: Any) -> None:
+def _check_variables(graph: Graph, labels: Mapping[str, str]) -> None:
+    """The gradient would leave out whatever comes from such a read."""
+    for node in graph.walk() if labels else ():
+        if node.kind == "VarHandleOp" and (label := labels.get(node.attrs["shared_name"])):
+            raise refuse(
+                f"{label} is a Variable that {graph.name} also uses directly, at {node.source}, "
+                f"and gradients do not pass through variables. Use the array that {graph.name} is "
+                "given in its place, and assign outside it"
+            )
+
+
+def _check_result(name: str, result: Any, has_aux: bool) -> None:
+    is_pair = type(result) in (tuple, list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise refuse(f"with has_aux, {name} has to return (scalar, anything), not {result!r:.200}")
+    hint = ", or pass has_aux=True to get the second result too" if is_pair and not has_aux else ""
+    result = result[0] if has_aux else result
     spec = unwrap(result).spec if is_numeric(result) else None
     if spec is None or spec.shape != () or spec.dtype not in FLOATING:
         raise refuse(
             f"a gradient needs {name} to return one real floating-point scalar, not "
-            f"{spec or 'a ' + type(result).__name__}. Reduce it, as with .sum() or .mean()"
+            f"{spec or 'a ' + type(result).__name__}. Reduce it, as with .sum() or .mean(){hint}"
         )
 
 
 def _add_gradient(traced: Subgraph, labels: Sequence[str]) -> list[Value]:
-    """Add the function and its backward pass to the trace. Returns the value and each gradient."""
+    """Add the function and its backward pass to the trace. Gives its outputs, then gradients."""
     builder, wrt = active_trace().builder, range(len(labels))
     backprop = Backprop(builder.library, INEXACT)
     forward = backprop.link(traced.graph)
