@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from repertory import testing
     from repertory.actors.remote.options import WorkerOptions
     from repertory.actors.remote.ray_cluster import RayCluster
+    from repertory.drawing import draw
     from repertory.formats.graph_def import load_graph_def
     from repertory.formats.saved_model import load_saved_model
     from repertory.runtime import debug
@@ -47,6 +48,7 @@ _LAZY_NAMES = {
     "cond": "tracer.control_flow",
     "constant": "tracer.constants",
     "device": "tracer.devices",
+    "draw": "drawing",
     "function": "tracer.function",
     "grad": "tracer.grad",
     "kernel": "tracer.kernel",
@@ -78,6 +80,7 @@ __all__ = [
     "constant",
     "debug",
     "device",
+    "draw",
     "errors",
     "function",
     "grad",

@@ -20,6 +20,7 @@ from repertory.actors.plans import OVERRUN_SECONDS, signature_of
 from repertory.actors.scheduling import SLICE_SECONDS, ComputeThread, InlineBudget
 from repertory.actors.variable_store import VariableStore, assign_variable, read_variables
 from repertory.errors import NotFoundError
+from repertory.graph.running import RunContext
 from repertory.graph.tensors import ResourceHandle, Tensor
 from repertory.mailbox.actor import Recipient, handles
 from repertory.mailbox.call import Call
@@ -27,8 +28,9 @@ from repertory.mailbox.lane import Lane
 from repertory.mailbox.loop import Loop
 
 # What a run costs the loop besides its kernels.
-_DIRECT_OVERHEAD_SECONDS = 3e-6
-_INLINE_OVERHEAD_SECONDS = 25e-6
+_DIRECT_OVERHEAD_SECONDS = 2e-6
+_INLINE_OVERHEAD_SECONDS = 20e-6
+_UNKNOWN_NEEDS = Needs(frozenset(), writes_variables=True, blocks=True)
 _BUILT_IN = {READ_VARIABLES: read_variables, ASSIGN_VARIABLE: assign_variable}
 
 
@@ -69,13 +71,27 @@ class DeviceActor(Endpoint):
         self._builds: dict[int, Call[None]] = {}
         self._on_thread: set[Job] = set()
 
-    def run_direct(self, item: Item, args: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        """The sender's own turn, cut to the bone. None means that it has to send a Run."""
+    def run_direct(
+        self, item: Item, args: Sequence[Tensor], may_commit: bool = False
+    ) -> Sequence[Tensor] | None:
+        """The sender's own turn, cut to the bone. None means that it has to send a Run.
+
+        `may_commit` says that the results are sure to count, so variables may be written.
+        """
         plan, budget = item.plans.get(signature_of(args)), self._budget
         if plan is None or (direct := plan.direct) is None or budget.left <= 0 or self._on_thread:
             return None
+        keys, writes, blocks = item.needs or _UNKNOWN_NEEDS
+        if blocks or (writes and (self._variables.has_writers or not may_commit)):
+            return None
         began = perf_counter()
-        results = budget.context.run(direct, None, *args)
+        if plan.code.is_contextual:
+            context = RunContext()
+            context.variables = self._variables.snapshot(keys)
+            results = budget.context.run(direct, context, *args)
+            self._variables.commit(context.writes)
+        else:
+            results = budget.context.run(direct, None, *args)
         seconds = perf_counter() - began
         budget.left -= seconds + _DIRECT_OVERHEAD_SECONDS
         if seconds > OVERRUN_SECONDS:

@@ -9,8 +9,10 @@ from repertory.graph.running import RunOptions
 from repertory.graph.tensors import Tensor
 from repertory.mailbox.call import Call
 from repertory.mailbox.loop import Loop, Wake, wake_all
+from repertory.tracer.function_object import ConcreteFunction
 
 PLAIN = RunOptions()
+_STOPS_PER_STACK = 16
 
 
 class Event(NamedTuple):
@@ -28,7 +30,16 @@ class Event(NamedTuple):
 class Invocation(Call[Any]):
     """Being settled and having stopped are separate: a cancel settles first, a result last."""
 
-    __slots__ = ("_on_stop", "_unstopped", "events", "options", "pack", "permit", "scope")
+    __slots__ = (
+        "_depth",
+        "_on_stop",
+        "_unstopped",
+        "events",
+        "options",
+        "permit",
+        "scope",
+        "source",
+    )
     borrows_results = False
     """True for a receiver that only reads the results, which may then alias anything."""
 
@@ -44,10 +55,12 @@ class Invocation(Call[Any]):
         self.options = options
         self.events = events
         """Where endpoints add their spans, if `options.collect_stats`."""
-        self.pack: Callable[[Sequence[Tensor]], Any] | None = None
+        self.source: ConcreteFunction | None = None
+        """It packs the results, and keeps the run's variables alive."""
         self.permit: Call[None] | None = None
         """Set if its target was full. It is settled once the call is admitted, or has ended."""
         self.scope: Any = None  # The router's own.
+        self._depth = 0
         self._unstopped = 1
         self._on_stop: list[Callable[[Invocation], object]] = []
 
@@ -61,8 +74,8 @@ class Invocation(Call[Any]):
         """
         counted = False
         try:
-            if not self.done():
-                counted = self.settle(results if self.pack is None else self.pack(results))
+            if not self._settled:
+                counted = self.settle(results if self.source is None else self.source.pack(results))
         except Exception as error:
             self.fail(error)
         if verdict is not None:
@@ -85,15 +98,18 @@ class Invocation(Call[Any]):
         self._unstopped -= 1
         if not self._unstopped:
             hooks, self._on_stop = self._on_stop, []
-            self.pack = None
             for hook in hooks:
                 hook(self)
+            self.source = None
 
     def child(self) -> Invocation:
         """A nested call. It is cancelled if this one fails, and this one stops only after it."""
         child = Invocation(self._loop, self.options, self.events)
         child.obey(self.cancellation)
         self._unstopped += 1
-        # Posted, as a chain of nested calls may be longer than Python's stack.
-        child.when_stopped(lambda _: self._loop.post(self.stop))
+        child._depth = self._depth + 1
+        if child._depth % _STOPS_PER_STACK:
+            child.when_stopped(lambda _: self.stop())
+        else:  # A chain of nested calls may be longer than Python's stack.
+            child.when_stopped(lambda _: self._loop.post(self.stop))
         return child

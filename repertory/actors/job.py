@@ -65,7 +65,7 @@ class Job:
         self.call = call
         self.args = args
         self.item = item
-        self.context = RunContext(call.cancellation, call.options)
+        self.context = RunContext(call.flag, call.options)
         self.queued_at = perf_counter()
         self.needs: Needs
         self.keys: frozenset[str] = frozenset()

@@ -10,11 +10,11 @@ from repertory.executors.buffers import result_fixer
 from repertory.executors.interpreter import interpret
 from repertory.graph.graph import Graph
 from repertory.graph.running import BuildContext, Program, RunContext, Steps
-from repertory.graph.tensors import Tensor
+from repertory.graph.tensors import RESOURCE, Tensor
 
-HOP_SECONDS = 150e-6
+HOP_SECONDS = 250e-6
 """About what it costs to hand a run to another thread and get its result back."""
-OVERRUN_SECONDS = 500e-6
+OVERRUN_SECONDS = 600e-6
 _QUICK_RUNS_NEEDED = 2
 _LONG_SECONDS = 0.005
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
@@ -34,6 +34,7 @@ class Code:
         self.program = program
         self.is_trusted = trusted
         self.fix_results = result_fixer(graph, trusted=trusted)
+        self.is_contextual = any(node.op.contextual for node in graph.nodes)
         self._context = context
         self._interpreted: Program | None = None
 
@@ -45,9 +46,9 @@ class Code:
         return self._interpreted.steps(run, *args)
 
     def plain_function(self) -> Callable[..., Sequence[Tensor]] | None:
-        """The same as one call, if it is brief and needs nothing from its run."""
+        """The same as one call, if it is brief and takes no variable as an argument."""
         direct, fix = self.program.direct, self.fix_results
-        if direct is None or any(node.op.contextual for node in self.graph.nodes):
+        if direct is None or RESOURCE in self.graph.input_dtypes:
             return None
         return direct if fix is None else lambda *args: fix(direct(*args))
 

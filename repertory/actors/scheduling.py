@@ -97,6 +97,14 @@ class InlineBudget:
         self.context = quiet_context()
         self._loop = loop
         self._deferred: collections.deque[Callable[[], None]] = collections.deque()
+        self._renewals = 0
+
+    async def pass_turn(self) -> None:
+        """Let the loop go round. Of the tasks that do so together, the first one back renews it."""
+        renewals = self._renewals
+        await self._loop.checkpoint()
+        if renewals == self._renewals and not self._deferred:
+            self._renew()
 
     def defer(self, resume: Callable[[], None]) -> None:
         self._deferred.append(resume)
@@ -104,6 +112,7 @@ class InlineBudget:
             self._loop.post(self._renew)
 
     def _renew(self) -> None:
+        self._renewals += 1
         self.left = INLINE_BUDGET_SECONDS
         try:
             while self._deferred and self.left > 0:

@@ -21,6 +21,10 @@ class VariableStore:
         self._lines: dict[str, collections.OrderedDict[Any, None]] = {}
         self._not_first_in: dict[Any, int] = {}
 
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._lines)
+
     def place(self, cell: Cell) -> None:
         self._cells[cell.key] = cell
 

@@ -10,7 +10,7 @@ from repertory.graph.attrs import FunctionRef
 from repertory.graph.graph import Graph, Node
 from repertory.graph.tensors import ResourceHandle, Tensor
 from repertory.graph.variables import Resident, is_owned
-from repertory.mailbox.cancellation import CancellationManager
+from repertory.mailbox.cancellation import Flag
 
 
 class Pause:
@@ -75,7 +75,7 @@ class RunContext:
 
     def __init__(
         self,
-        cancellation: CancellationManager | None = None,
+        cancellation: Flag | None = None,
         options: RunOptions = RunOptions(),  # noqa: B008 (immutable)
         observer: Observer | None = None,
     ) -> None:

@@ -21,7 +21,7 @@ from repertory.graph.tensors import (
     describe_dtype,
     frozen,
 )
-from repertory.graph.value import Value, ops
+from repertory.graph.value import Value
 
 
 @register("VarHandleOp", "-> resource: resource")
@@ -111,21 +111,6 @@ class AssignVariable(VariableOp):
 class UpdateVariable(VariableOp):
     writes_variables = True
 
-    @property
-    def is_add(self) -> bool:
-        return self.definition.name == "AssignAddVariableOp"
-
-    def simplify(self, handle: Value, change: Value) -> tuple[()] | None:
-        """Show the arithmetic to a compiler, if the shapes are known to match."""
-        if (
-            not (handle.builder.lower and change.spec.is_static)
-            or handle.spec.content != change.spec
-        ):
-            return None
-        value = ops.ReadVariableOp(handle, dtype=change.dtype)
-        ops.AssignVariableOp(handle, value + change if self.is_add else value - change)
-        return ()
-
     def apply(self, run: RunContext, handle: ResourceHandle, change: Tensor) -> tuple[()]:
         value = self.read(run, handle)
         if value.shape != change.shape:
@@ -133,4 +118,5 @@ class UpdateVariable(VariableOp):
                 f"Cannot update variable with shape {list(value.shape)} using a tensor with shape "
                 f"{list(change.shape)}; the shapes must be equal"
             )
-        return self.store(run, handle, value + change if self.is_add else value - change)
+        is_add = self.definition.name == "AssignAddVariableOp"
+        return self.store(run, handle, value + change if is_add else value - change)

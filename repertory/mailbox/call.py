@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from repertory.errors import CancelledError, FailedPreconditionError
-from repertory.mailbox.cancellation import CancellationManager
+from repertory.mailbox.cancellation import CancellationManager, Flag
 from repertory.mailbox.loop import Loop, Task, Wake, logger, run_logged, wake_all
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ class Call(Generic[T]):
         "_settled",
         "_value",
         "_wakes",
+        "requested",
     )
 
     def __init__(self, loop: Loop, *, quiet: bool = False) -> None:
@@ -53,6 +54,7 @@ class Call(Generic[T]):
         self._notifier: int | None = None  # The task that is running async callbacks.
         self._notifier_task: Task | None = None
         self._cancellation: CancellationManager | None = None
+        self.requested = False
 
     def done(self) -> bool:
         return self._settled
@@ -132,6 +134,11 @@ class Call(Generic[T]):
                 self._cancellation.start_cancel()
         return self._cancellation
 
+    @property
+    def flag(self) -> Flag:
+        """What running work polls. Most calls never need a manager, and are their own flag."""
+        return self._cancellation or self
+
     def obey(self, manager: CancellationManager) -> None:
         """Be cancelled along with `manager`. Call this first, and once."""
         own = self._cancellation = manager.child()
@@ -162,6 +169,7 @@ class Call(Generic[T]):
         if self._settled:
             return False
         self._error = error
+        self.requested = True
         self._finish()
         return True
 

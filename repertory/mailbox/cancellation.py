@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Self
+from typing import Protocol, Self
 
 from repertory.mailbox.loop import Loop, run_logged, running_loop
 
 # Held for a few bytecodes at a time, never around a callback. Re-entrant for signal handlers.
 _lock = threading.RLock()
+
+
+class Flag(Protocol):
+    """What any thread may poll to learn that its work is no longer wanted."""
+
+    requested: bool
 
 
 class CancellationManager:

@@ -32,10 +32,13 @@ class Loop(abc.ABC):
         self._posted: collections.deque[tuple[Callable[..., object], tuple[Any, ...]]]
         self._posted = collections.deque()
         self._woken = False
-        backend = anyio.lowlevel.current_token().backend_class
-        self.checkpoint_if_cancelled: Callable[[], Awaitable[None]]
-        self.checkpoint_if_cancelled = backend.checkpoint_if_cancelled
-        self.checkpoint: Callable[[], Awaitable[None]] = backend.checkpoint
+        self.checkpoint: Callable[[], Awaitable[None]]
+        self.cancellation_check: Callable[[], Awaitable[None] | None]
+        """What to await to learn whether this task is cancelled, or None if it surely is not."""
+
+    async def checkpoint_if_cancelled(self) -> None:
+        if (check := self.cancellation_check()) is not None:
+            await check
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
         """From any thread: call `function` on the loop soon, in order. A burst wakes it once."""
@@ -150,14 +153,20 @@ class _AsyncioLoop(Loop):
         super().__init__()
         self.native = native
         self._tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
-        check_scopes = self.checkpoint_if_cancelled
+        backend = anyio.lowlevel.current_token().backend_class
+        check_scopes = backend.checkpoint_if_cancelled
+        # Most tasks have never entered one of anyio's scopes, and asking it costs a microsecond.
+        in_scopes = getattr(sys.modules[backend.__module__], "_task_states", None)
 
-        def checkpoint_if_cancelled() -> Awaitable[None]:
-            # anyio looks only at its own scopes, and would miss a plain `task.cancel()`.
-            task = asyncio.current_task(native)
-            return self.checkpoint() if task and task.cancelling() else check_scopes()
+        def cancellation_check() -> Awaitable[None] | None:
+            if (task := asyncio.current_task(native)) is None:
+                return None
+            if task.cancelling():  # anyio would miss a plain `task.cancel()`.
+                return backend.checkpoint()
+            return check_scopes() if in_scopes is None or task in in_scopes else None
 
-        self.checkpoint_if_cancelled = checkpoint_if_cancelled
+        self.cancellation_check = cancellation_check
+        self.checkpoint = backend.checkpoint
 
     def is_current(self) -> bool:
         return asyncio._get_running_loop() is self.native
@@ -197,7 +206,7 @@ class _TrioLoop(Loop):
         super().__init__()
         self.native = native
         self._trio = trio
-        self.checkpoint_if_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        self.cancellation_check = trio.lowlevel.checkpoint_if_cancelled
         self.checkpoint = trio.lowlevel.checkpoint
 
     def is_current(self) -> bool:

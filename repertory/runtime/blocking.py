@@ -118,6 +118,12 @@ class BlockingBatcher:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self._loop.call(self._batcher.run, *args, **kwargs)
 
+    def warm_up(self, *args: Any, **kwargs: Any) -> None:
+        self._loop.call(self._batcher.warm_up, *args, **kwargs)
+
+    def statistics(self) -> Any:
+        return self._loop.call(self._batcher.statistics)
+
 
 class BlockingRuntime:
     """`Runtime`'s methods, without `await`. Any thread may call them.

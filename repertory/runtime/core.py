@@ -16,6 +16,7 @@ from repertory.actors.handles import Handle, InstantiateOptions
 from repertory.actors.invocation import Invocation
 from repertory.actors.router import Router
 from repertory.errors import CancelledError, FailedPreconditionError, InvalidArgumentError
+from repertory.graph import trees
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.function_def import FunctionDef
 from repertory.graph.library import FunctionLibrary
@@ -30,13 +31,13 @@ from repertory.runtime.placement import Placement
 from repertory.runtime.profile import Profile
 from repertory.runtime.settings import Settings, current_settings
 from repertory.runtime.statistics import Statistics, device_statistics
-from repertory.tracer import trees
 from repertory.tracer.function_object import Bound, FunctionObject
 
 if TYPE_CHECKING:
     from repertory.tracer.variable import Variable
 
 _open_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+_DEFAULT_SETTINGS = Settings()
 _get_settings = current_settings.get
 
 
@@ -54,7 +55,8 @@ class Runtime(RuntimeInterface):
             router, placement or Placement(router.directory, self._new_call)
         )
         self._token = self._dispatcher.routes.token
-        self._checkpoint_if_cancelled = self._loop.checkpoint_if_cancelled
+        self._cancellation_check = self._loop.cancellation_check
+        self._budget = router.budget
         self._thread: int | None = self._loop.thread
         self._refusal = ""
         self._in_flight: set[Invocation] = set()
@@ -88,8 +90,10 @@ class Runtime(RuntimeInterface):
         """
         if get_ident() != self._thread:
             self._require_usable()
-        await self._checkpoint_if_cancelled()
-        # A function that is quicker than a thread hop is run here and now, with no messages.
+        if (check := self._cancellation_check()) is not None:
+            await check
+        if self._budget.left <= 0:
+            await self._budget.pass_turn()
         bound: Bound | None = None
         function: Any
         key: Any
@@ -107,11 +111,17 @@ class Runtime(RuntimeInterface):
             and (bound := function.lookup(args, kwargs)) is not None
         ):
             concrete, tensors = bound
-            route = concrete.routes.get(key)
-            if route is not None and route.item is not None and route.router is self._router:
-                results = route.device.run_direct(route.item, tensors)
-                if results is not None:
+            if (route := concrete.routes.get(key)) is not None and route.router is self._router:
+                # A function that is quicker than a thread hop runs here and now, with no messages.
+                item = route.item
+                if (
+                    item is not None
+                    and (results := route.device.run_direct(item, tensors, True)) is not None
+                ):
                     return concrete.pack(results)
+                call = self._begin(fn, None, cancellation_manager, None)
+                self._dispatcher.forward(call, concrete, route, tensors)
+                return await call.wait_or_cancel()
         call = self._begin(fn, target, cancellation_manager, None)
         await self._dispatcher.send(call, fn, args, kwargs, target, bound, copy=False)
         return await call.wait_or_cancel()
@@ -131,15 +141,15 @@ class Runtime(RuntimeInterface):
         Every outcome comes through the call, bad arguments included, and `done(call)` runs once.
         """
         self._require_usable()
-        await self._checkpoint_if_cancelled()
+        await self._loop.checkpoint_if_cancelled()
         call = self._begin(fn, target, cancellation_manager, done, quiet=False)
         self._started.add(call)
         await self._dispatcher.send(call, fn, args, kwargs, target, None, copy=True)
         try:
             if call.permit is not None:
                 await call.permit.wait()
-            elif self._router.budget.left <= 0:
-                await self._loop.checkpoint()
+            elif self._budget.left <= 0:
+                await self._budget.pass_turn()
         except BaseException:
             call.cancel()
             raise
@@ -153,7 +163,7 @@ class Runtime(RuntimeInterface):
     ) -> Handle:
         """Return a counted handle. Equal functions, attrs and options give the same one."""
         self._require_usable()
-        await self._checkpoint_if_cancelled()
+        await self._loop.checkpoint_if_cancelled()
         dispatcher, options = self._dispatcher, options or InstantiateOptions()
         dispatcher.named.forget_edited()
         function: FunctionObject | None = None
@@ -194,7 +204,7 @@ class Runtime(RuntimeInterface):
     async def read(self, tree: Any) -> Any:
         """Return `tree` with each Variable replaced by a copy of its value."""
         self._require_usable()
-        await self._checkpoint_if_cancelled()
+        await self._loop.checkpoint_if_cancelled()
         leaves, structure = trees.flatten(tree)
         cells = [leaf.cell for leaf in leaves if _is_variable(leaf)]
         values = iter(await self._dispatcher.placement.read(cells))
@@ -205,7 +215,7 @@ class Runtime(RuntimeInterface):
     async def assign(self, variable: Variable, value: Any) -> None:
         """Give a Variable a copy of `value`, after the writers that are ahead."""
         self._require_usable()
-        await self._checkpoint_if_cancelled()
+        await self._loop.checkpoint_if_cancelled()
         if not _is_variable(variable):
             raise InvalidArgumentError(f"Only a Variable can be assigned, not {variable!r:.80}")
         (copy,) = await self._dispatcher.copies(Call(self._loop), [variable.checked(value)])
@@ -287,8 +297,9 @@ class Runtime(RuntimeInterface):
     def _new_call(self, quiet: bool = True) -> Invocation:
         settings = _get_settings()
         if self._profile is not None and (settings is None or settings.events is None):
-            settings = (settings or Settings()).recording_to(self._profile.events)
-        call = Invocation(self._loop, *settings or (), quiet=quiet)
+            settings = (settings or _DEFAULT_SETTINGS).recording_to(self._profile.events)
+        options, events = settings or _DEFAULT_SETTINGS
+        call = Invocation(self._loop, options, events, quiet=quiet)
         self._in_flight.add(call)
         call.when_stopped(self._in_flight.discard)
         return call

@@ -138,14 +138,18 @@ class Dispatcher:
             if not isinstance(error, Exception):
                 raise
         else:
-            call.pack = concrete.pack
-            call.when_stopped(lambda _: concrete)  # Its variables have to outlive the run.
-            self._router.tell(Run(route.handle, tensors, call))
+            self.forward(call, concrete, route, tensors)
         finally:
             if pinned is not None:
                 pinned.add_load(-1)
             if family is not None and family.handle in self.routes.family_of:
                 self.routes.release(family.handle)
+
+    def forward(
+        self, call: Invocation, concrete: ConcreteFunction, route: Route, tensors: Sequence[Tensor]
+    ) -> None:
+        call.source = concrete
+        self._router.tell(Run(route.handle, tensors, call))
 
     async def copies(self, call: Call[Any], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if sum([getattr(tensor, "nbytes", 0) for tensor in tensors]) <= MAX_BYTES_COPIED_ON_LOOP:

@@ -115,11 +115,23 @@ class RuntimeInterface(abc.ABC):
         max_batch_size: int = 64,
         max_delay: float = 0.001,
         target: Target = None,
+        assume_independent: bool = False,
     ) -> Batcher:
-        """Join concurrent calls of `fn` along axis 0. Use it in an `async with`."""
+        """Join concurrent calls of `fn` along axis 0. Use it in an `async with`.
+
+        A function that is stateful or mixes rows is refused. Nobody can tell whether a `@kernel`
+        does, so that needs your word: `assume_independent=True`.
+        """
         from repertory.runtime.batching import Batcher
 
-        return Batcher(self, fn, max_batch_size=max_batch_size, max_delay=max_delay, target=target)
+        return Batcher(
+            self,
+            fn,
+            max_batch_size=max_batch_size,
+            max_delay=max_delay,
+            target=target,
+            assume_independent=assume_independent,
+        )
 
 
 @contextlib.contextmanager
