@@ -189,6 +189,6 @@ def test_code_for_avx512_compiles():
         return ops.Softmax(ops.Transpose(ops.Pow(ops.Sin(x), ops.Erf(x)), [1, 0]))
 
     target = find_target("skylake-avx512")
-    module, _ = write_program(specialized(build(function, np.ones((300, 200), "f4"))), target, 2)
+    module, *_ = write_program(specialized(build(function, np.ones((300, 200), "f4"))), target, 2)
     machine = jit.target_machine(target)
     assert "zmm" in machine.emit_assembly(jit.optimized(module, machine, None))

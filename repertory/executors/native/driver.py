@@ -62,7 +62,7 @@ class Driver:
         self._locals = {b: code.allocate(f"[{b.nbytes} x i8]") for b in storage.locals}
         self._fault = code.allocate("i8")
         self._fuel = Variable(code.index(_BETWEEN_CLOCK_READS))
-        self._deadline = code.index(pool.NO_DEADLINE) if self.is_brief else pool.now(code) + SLICE
+        self._deadline = code.index(pool.NEVER) if self.is_brief else pool.now(code) + SLICE
         self._resume_points: list[tuple[str, list[Buffer]]] = []
         self._write(block)
         module.define(code, export="main")

@@ -2,7 +2,7 @@
 
 The builtin takes a list of inputs. It returns a tuple of new arrays; or, if the program paused, a
 list that resumes it when passed back. If the program fails, or an input is not of the expected
-shape and dtype, it returns `replay(inputs)` instead.
+shape, or is large and not in C order, it returns `fall_back(inputs)` instead.
 """
 
 from __future__ import annotations
@@ -15,20 +15,24 @@ from typing import Any
 
 import numpy as np
 
+from repertory.executors.native import recycling
 from repertory.executors.native.ir import BYTE, POINTER, Code, Module, Register, Variable
 from repertory.executors.native.jit import Library
+from repertory.executors.native.layouts import NOT_WORTH_COPYING
 from repertory.executors.native.support import call_api, permanent_memory, python_function
 from repertory.executors.native.target import find_target
-from repertory.graph.tensors import BOOL, INT32, INT64, TensorSpec
+from repertory.executors.native.views import Buffer, View, whole
+from repertory.graph.tensors import BOOL, INT32, INT64
 
 DONE, PAUSED, FAILED = range(3)
 
-# A description is these words, then a record for each array: its dtype, rank and shape's address.
-_MAIN, _CONSTANTS, _INPUTS, _RESULTS_END, _ARRAYS, _RELEASES_GIL, _RECORDS = range(7)
+# A description is these words, then a record for each array: its dtype, its rank, the address of
+# its shape and strides, and whether it is too large to copy.
+_MAIN, _CONSTANTS, _INPUTS, _RESULTS_END, _ARRAYS, _RELEASES_GIL, _ALLOCATOR, _RECORDS = range(8)
 # Words of NumPy's array struct, after the object's header.
 _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = 0, 1, 2, 5, 6
 _HEADER_BYTES = object.__basicsize__
-_CONTIGUOUS_AND_ALIGNED = 0x101
+_CONTIGUOUS, _CONTIGUOUS_AND_ALIGNED = 0x1, 0x101
 _METH_O = 8
 
 
@@ -38,29 +42,42 @@ class Description:
     def __init__(
         self,
         library: Library,
-        inputs: Sequence[TensorSpec],
-        outputs: Sequence[TensorSpec],
+        inputs: Sequence[View],
+        outputs: Sequence[View],
         frame_bytes: int,
         constants: Sequence[Any],
         *,
         releases_gil: bool,
     ) -> None:
-        specs = [*inputs, *outputs, *[TensorSpec(BYTE, (frame_bytes,))] * bool(frame_bytes)]
-        shapes = [np.array(spec.shape, INT64) for spec in specs]
-        dtypes = [np.dtype(spec.dtype.name) for spec in specs]
+        frame = [whole(Buffer(BYTE, frame_bytes), [frame_bytes])] if frame_bytes else []
+        views = [*inputs, *outputs, *frame]
+        shapes = [np.array([*view.shape, *_byte_strides(view)], INT64) for view in views]
+        dtypes = [np.dtype(view.dtype.name) for view in views]
         table = np.array([constant.ctypes.data for constant in constants], np.uint64)
         self._kept = (library, shapes, dtypes, constants, table)
         words = [library.addresses["main"], table.ctypes.data, len(inputs)]
-        words += [len(inputs) + len(outputs), len(specs), releases_gil]
-        for dtype, shape in zip(dtypes, shapes, strict=True):
-            words += [id(dtype), len(shape), shape.ctypes.data]
+        recycles = any(v.buffer.nbytes >= recycling.WORTH_RECYCLING for v in (*outputs, *frame))
+        words += [len(inputs) + len(outputs), len(views), releases_gil]
+        words.append(id(recycling.handler()) if recycles else 0)
+        for dtype, shape, view in zip(dtypes, shapes, views, strict=True):
+            is_large = view.buffer.nbytes >= NOT_WORTH_COPYING
+            words += [id(dtype), len(view.shape), shape.ctypes.data, is_large]
         self._words = struct.pack(f"{len(words)}Q", *words)
         self._method = _method()
 
-    def builtin(self, replay: Callable[[list[Any]], Any]) -> Any:
+    def builtin(self, fall_back: Callable[[list[Any]], Any]) -> Any:
         types = (ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        bound = (self._words, replay, self)
+        bound = (self._words, fall_back, self)
         return python_function("PyCFunction_NewEx", *types)(self._method, bound, None)
+
+
+def _byte_strides(view: View) -> list[int]:
+    """NumPy's own, as an axis of size 1 should not look like a broadcast."""
+    strides, inner = [], view.dtype.itemsize
+    for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        strides.append(stride * view.dtype.itemsize or inner)
+        inner = strides[-1] * size
+    return strides[::-1]
 
 
 @functools.cache
@@ -86,6 +103,7 @@ class _EntryWriter:
         self._data = code.assign(f"alloca ptr, {count}", POINTER)
         self._held = Variable(code.index(0))  # How many objects we have a reference to.
         self._result = Variable(self._null)
+        self._usual = Variable(self._null)  # NumPy's allocator, while ours stands in for it.
         self._finish, self._replay = code.label(), code.label()
 
     def _api(self, name: str, *operands: Any) -> Any:
@@ -94,9 +112,9 @@ class _EntryWriter:
     def _word(self, index: Any, dtype: Any = INT64) -> Register:
         return self._code.load(self._description, dtype, index)
 
-    def _record(self, number: Register) -> tuple[Register, Register, Register]:
-        start = number * 3 + _RECORDS
-        return self._word(start, POINTER), self._word(start + 1), self._word(start + 2, POINTER)
+    def _record(self, number: Register) -> list[Register]:
+        dtypes = (POINTER, INT64, POINTER, INT64)
+        return [self._word(number * 4 + (_RECORDS + i), dtype) for i, dtype in enumerate(dtypes)]
 
     def _field(self, array: Register, index: int, dtype: Any) -> Register:
         return self._code.load(self._code.offset(array, BYTE, _HEADER_BYTES + 8 * index), dtype)
@@ -118,9 +136,15 @@ class _EntryWriter:
         expected = is_resuming.select(self._word(_ARRAYS), self._word(_INPUTS))
         code.jump_if(count.differs(expected), self._replay)
         with code.loop(0, count) as number:
-            self._take(number, self._api("PySequence_GetItem", given, number))
+            item = self._api("PySequence_GetItem", given, number)
+            code.jump_if(item.equals(0), self._finish)
+            self._take(number, item, is_resuming)
+        with code.when(self._word(_ALLOCATOR).differs(0) & ~is_resuming):
+            self._usual.set(self._api("PyDataMem_SetHandler", self._word(_ALLOCATOR, POINTER)))
+            code.jump_if(self._usual.get().equals(0), self._finish)
         with code.loop(count, self._word(_ARRAYS)) as number:
             self._hold(number, self._allocate(number))
+        self._restore_allocator()
         status = self._run(is_resuming)
         with code.when(status.equals(DONE)):
             self._give("Tuple", self._word(_INPUTS), self._word(_RESULTS_END))
@@ -131,22 +155,33 @@ class _EntryWriter:
             self._api("PyObject_CallOneArg", self._api("PyTuple_GetItem", bound, 1), given)
         )
         code.place(self._finish)
+        self._restore_allocator()
         with code.loop(0, self._held.get()) as number:
             call_api(code, "Py_DecRef", [code.load(self._objects, POINTER, number)])
         code.leave(self._result.get())
         code.module.define(code, export="enter")
 
-    def _take(self, number: Register, item: Register) -> None:
+    def _restore_allocator(self) -> None:
+        code = self._code
+        with code.when(self._usual.get().differs(0)):
+            call_api(code, "Py_DecRef", [self._api("PyDataMem_SetHandler", self._usual.get())])
+            call_api(code, "Py_DecRef", [self._usual.get()])
+            self._usual.set(self._null)
+
+    def _take(self, number: Register, item: Register, is_resuming: Register) -> None:
         """Hold an input as a contiguous, aligned array, which is a copy only if it has to be."""
         code = self._code
-        dtype, rank, shape = self._record(number)
-        code.jump_if(item.equals(0), self._finish)
+        dtype, rank, shape, is_large = self._record(number)
         array, is_plain = Variable(item), Variable(code.constant(False, BOOL))
         kind = code.load(code.offset(item, BYTE, _HEADER_BYTES - 8), POINTER)
         with code.when(kind.equals(id(np.ndarray))):
             flags = self._field(item, _FLAGS, INT32) & _CONTIGUOUS_AND_ALIGNED
             is_same_dtype = self._field(item, _DTYPE, POINTER).equals(dtype)
-            is_plain.set(flags.equals(_CONTIGUOUS_AND_ALIGNED) & is_same_dtype)
+            is_ours = is_resuming & (number >= self._word(_INPUTS))
+            is_plain.set(is_ours | (flags.equals(_CONTIGUOUS_AND_ALIGNED) & is_same_dtype))
+            with code.when(is_large.differs(0) & (flags & _CONTIGUOUS).equals(0) & ~is_ours):
+                self._hold(number, item)
+                code.jump(self._replay)
         with code.when(~is_plain.get()):
             call_api(code, "Py_IncRef", [dtype])
             options = [code.constant(option, INT32) for option in (0, 0, _CONTIGUOUS_AND_ALIGNED)]
@@ -161,10 +196,10 @@ class _EntryWriter:
 
     def _allocate(self, number: Register) -> Any:
         code, null = self._code, self._null
-        dtype, rank, shape = self._record(number)
+        dtype, rank, shape, _ = self._record(number)
         call_api(code, "Py_IncRef", [dtype])
         kind, flags = code.constant(id(np.ndarray), POINTER), code.constant(0, INT32)
-        layout = (rank.convert(INT32), shape, null, null, flags, null)
+        layout = (rank.convert(INT32), shape, code.offset(shape, INT64, rank), null, flags, null)
         return self._api("PyArray_NewFromDescr", kind, dtype, *layout)
 
     def _run(self, is_resuming: Register) -> Any:

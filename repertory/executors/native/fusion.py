@@ -28,6 +28,16 @@ def _reshaped(statement: Statement, shape: Sequence[int]) -> Statement | None:
     return None if None in views else statement.with_views(views[:-1], views[-1])
 
 
+def _transposed_for(statement: Statement, sources: Collection[View]) -> Statement:
+    """With its axes in the order of a view that reads its whole result transposed, if any does."""
+    target = statement.target
+    for view in () if statement.reduces or target in sources else sources:
+        if view.buffer is target.buffer and view.transpose(order := view.memory_order) == target:
+            operands = [operand.untranspose(order) for operand in statement.operands]
+            return statement.with_views(operands, view)
+    return statement
+
+
 def _reduced_axes(statement: Statement) -> list[bool]:
     return [stride == 0 for stride in statement.target.strides]
 
@@ -45,6 +55,7 @@ class _Group:
             if statement.target.size != self.statements[0].target.size or self._is_full():
                 return False
             members: list[Any] = self.statements
+            statement = _transposed_for(statement, self._sources)
             if (fitted := _reshaped(statement, shape)) is None:
                 fitted = statement
                 members = [_reshaped(member, statement.target.shape) for member in members]

@@ -22,6 +22,7 @@ from repertory.graph.tensors import BOOL, FLOAT32, FLOAT64, INT64, INTEGER, Arra
 from repertory.mailbox.breathing import breathe
 
 DTYPES = INTEGER | {BOOL, FLOAT32, FLOAT64}
+_WORTH_KEEPING_ORDER = 2**14  # Elements.
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
@@ -95,21 +96,30 @@ class Plan:
         return whole(Buffer(dtype, math.prod(shape), contents), shape)
 
     def compute(self, primitive: str, *operands: Any, dtype: DType | None = None) -> View:
-        """Operands broadcast. Numbers, and by default the result, take the last view's dtype."""
+        """Operands broadcast. Numbers, and by default the result, take the last view's dtype.
+
+        As in NumPy, the result is transposed in memory if the operands all are.
+        """
         common = [operand for operand in operands if isinstance(operand, View)][-1].dtype
         views = [x if isinstance(x, View) else self.constant(x, common) for x in operands]
         shapes = {view.shape for view in views} - {()}
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-        target = self.new(common if dtype is None else dtype, shape)
-        statement = Statement(primitive, [view.broadcast(shape) for view in views], target)
+        spread = [view.broadcast(shape) for view in views]
+        if order := _shared_order(spread[primitive == "gather" :]):
+            spread = [view.transpose(order) for view in spread]
+        target = self.new(common if dtype is None else dtype, spread[0].shape)
+        statement = Statement(primitive, spread, target)
         if primitive in PRIMITIVES and PRIMITIVES[primitive].fails is not None:
             is_safe_divisor = primitive != "check index" and _is_positive(views[-1])
             statement.may_fail = common.kind != "f" and not is_safe_divisor
         self.add(statement)
-        return target
+        return target.untranspose(order) if order else target
 
     def reduce(self, primitive: str, x: View, axes: Sequence[int]) -> View:
         """The result keeps those axes, with size 1."""
+        if order := _shared_order([x]):
+            moved = [order.index(axis) for axis in axes]
+            return self.reduce(primitive, x.transpose(order), moved).untranspose(order)
         total = self.new(x.dtype, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
         self.add(Statement(primitive, [x], total.broadcast(x.shape), reduces=True))
         return total
@@ -136,16 +146,21 @@ class Plan:
         self.write(inner, x)
         return result
 
+    def _in_c_order(self, view: View) -> View:
+        copy = self.new(view.dtype, view.shape)
+        self.write(copy, view)
+        return copy
+
     def contiguous(self, view: View) -> View:
-        return view if view.is_contiguous else self.compute("Cast", view)
+        return view if view.is_contiguous else self._in_c_order(view)
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
         shape = tuple(shape)
-        return view.reshape(shape) or whole(self.compute("Cast", view).buffer, shape)
+        return view.reshape(shape) or whole(self._in_c_order(view).buffer, shape)
 
     def buffer_of(self, view: View) -> Buffer:
         """A buffer that holds just this view's elements, in order."""
-        return (view if view.is_whole else self.compute("Cast", view)).buffer
+        return (view if view.is_whole else self._in_c_order(view)).buffer
 
     def copy_of(self, view: View) -> View:
         """A copy to write to. It costs nothing if the original is not needed again."""
@@ -186,6 +201,16 @@ class Plan:
             results = self.lower_node(node, [views[edge] for edge in node.inputs])
             views.update(zip(node.outputs, results, strict=True))
         return [views[edge] for edge in graph.outputs]
+
+
+def _shared_order(views: Sequence[View]) -> list[int] | None:
+    """The order in memory of large views of one shape, if they agree and it is not C's."""
+    if len(views[0].shape) < 2 or views[0].size < _WORTH_KEEPING_ORDER:
+        return None
+    full = [v for v in views if v.strides.count(0) == v.shape.count(1)]
+    orders = [view.memory_order for view in full]
+    is_shared = orders and all(order == orders[0] for order in orders)
+    return orders[0] if is_shared and orders[0] != sorted(orders[0]) else None
 
 
 def _is_positive(view: View) -> bool:

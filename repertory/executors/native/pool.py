@@ -19,7 +19,7 @@ from repertory.executors.native.support import Word, call_api, permanent_memory
 from repertory.executors.native.target import MAX_THREADS, find_target
 from repertory.graph.tensors import INT32, INT64
 
-NO_DEADLINE = 2**63 - 1
+NEVER = 2**63 - 1
 _SPIN_NANOSECONDS = 150_000
 _LINGER_MICROSECONDS = 1_000_000
 
@@ -75,7 +75,7 @@ def _define_work(module: Module) -> str:
         begin = Word(code, job, _NEXT).update("add", chunk)
         code.jump_if(begin >= end, done)
         code.call(function, [context, scratch, begin, (begin + chunk).at_most(end)])
-        with code.when(deadline.differs(NO_DEADLINE)):
+        with code.when(deadline.differs(NEVER)):
             code.jump_if(now(code) > deadline, done)
     return module.define(code)
 

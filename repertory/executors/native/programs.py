@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Generator, Sequence
 from time import perf_counter
 from typing import Any
 
+from repertory.executors.compiler_thread import compiler
 from repertory.executors.interpreter import interpret
 from repertory.executors.native import jit
 from repertory.executors.native.coalescing import coalesce
@@ -14,11 +17,13 @@ from repertory.executors.native.driver import Driver
 from repertory.executors.native.entry import Description
 from repertory.executors.native.fusion import fuse
 from repertory.executors.native.ir import Module
-from repertory.executors.native.plan import Plan
+from repertory.executors.native.layouts import NOT_WORTH_COPYING, Layout, is_awkward
+from repertory.executors.native.plan import Plan, UnsupportedError
 from repertory.executors.native.stages import form_stages
 from repertory.executors.native.steps import Move
 from repertory.executors.native.target import Target
 from repertory.executors.native.updates import read_before_updates
+from repertory.executors.native.views import View
 from repertory.graph.graph import Graph
 from repertory.graph.op import OPS, Op, register
 from repertory.graph.running import PAUSE, BuildContext, RunContext, Steps
@@ -26,26 +31,34 @@ from repertory.graph.tensors import Tensor, Variant
 
 _WORTH_RELEASING_GIL = 30_000  # Nanoseconds.
 _SIGNATURE = "inputs: *Tin -> outputs: *Tout"
+_MAX_VARIANTS = 8
+
+Layouts = tuple[Layout | None, ...]
 
 
 class NativeProgram(Variant):
-    """`region` is the graph that it computes. When a run fails, that graph finds the error."""
+    """`region` is the graph that it computes. When a run fails, that graph finds the error.
 
-    __slots__ = ("cost", "description", "is_brief", "region")
+    An input that has a layout is passed as its span.
+    """
 
-    def __init__(self, region: Graph, target: Target, threads: int) -> None:
-        module, driver = write_program(region, target, threads)
+    __slots__ = ("_compile", "_variants", "cost", "description", "is_brief", "region")
+
+    def __init__(self, region: Graph, target: Target, threads: int, layouts: Layouts = ()) -> None:
+        module, driver, inputs, outputs = write_program(region, target, threads, layouts)
         self.region = region
         self.cost = driver.cost
         self.is_brief = driver.is_brief
         self.description = Description(
             jit.load(module, ["main"]),
-            region.input_specs,
-            region.output_specs,
+            inputs,
+            outputs,
             driver.frame_bytes,
             [buffer.contents() for buffer in driver.constants if buffer.contents],
             releases_gil=driver.cost > _WORTH_RELEASING_GIL,
         )
+        self._compile = functools.partial(NativeProgram, region, target, threads)
+        self._variants: dict[Layouts, Any] = {}
 
     def __repr__(self) -> str:
         kinds = dict.fromkeys(node.kind for node in self.region.body if node.kind != "Const")
@@ -59,21 +72,53 @@ class NativeProgram(Variant):
         }
         return OPS["_Native" if self.is_brief else "_ResumableNative"].bind(attrs)
 
+    def builtin(self) -> Any:
+        """It gives None if it could not run, or failed."""
+        return self.description.builtin(lambda inputs: None)
 
-def write_program(region: Graph, target: Target, threads: int) -> tuple[Module, Driver]:
+    def variant_for(self, layouts: Layouts) -> Any:
+        """The builtin for inputs that lie like this, once it has been compiled."""
+        if any(layouts) and layouts not in self._variants and len(self._variants) < _MAX_VARIANTS:
+            self._variants[layouts] = None
+            compiler.submit(self._add_variant, layouts)
+        return self._variants.get(layouts)
+
+    def _add_variant(self, layouts: Layouts) -> None:
+        with contextlib.suppress(UnsupportedError):
+            self._variants[layouts] = self._compile(layouts).builtin()
+
+
+def write_program(
+    region: Graph, target: Target, threads: int, layouts: Layouts = ()
+) -> tuple[Module, Driver, list[View], list[View]]:
+    """The views are those of the arrays that it takes and gives."""
     plan = Plan(target, threads)
-    arguments = [plan.new_like(spec) for spec in region.input_specs]
-    results = plan.lower_graph(region, arguments)
-    inputs = [view.buffer for view in arguments]
-    outputs = [plan.new_like(spec).buffer for spec in region.output_specs]
-    for result, output in zip(results, outputs, strict=True):
-        plan.add(Move(plan.buffer_of(result), output))
+    pairs = list(itertools.zip_longest(region.input_specs, layouts))
+    inputs = [plan.new_like(layout.span if layout else spec) for spec, layout in pairs]
+    arguments = [
+        layout.view(view.buffer) if layout else view
+        for view, (_, layout) in zip(inputs, pairs, strict=True)
+    ]
+    outputs = [_output_for(plan, result) for result in plan.lower_graph(region, arguments)]
+    buffers = [view.buffer for view in outputs]
     read_before_updates(plan.items)
-    fuse(plan.items, set(outputs), target)
-    coalesce(plan.items, outputs, target)
-    form_stages(plan.items, outputs, threads)
+    fuse(plan.items, set(buffers), target)
+    coalesce(plan.items, buffers, target)
+    form_stages(plan.items, buffers, threads)
     module = Module(target)
-    return module, Driver(module, plan.items, inputs, outputs, threads)
+    driver = Driver(module, plan.items, [view.buffer for view in inputs], buffers, threads)
+    return module, driver, inputs, outputs
+
+
+def _output_for(plan: Plan, result: View) -> View:
+    """A large result that was computed in another order than C's stays in that order."""
+    order = result.memory_order
+    if result.buffer.nbytes < NOT_WORTH_COPYING or not result.transpose(order).is_whole:
+        order = sorted(order)
+    result = result.transpose(order)
+    output = plan.new(result.dtype, result.shape)
+    plan.add(Move(plan.buffer_of(result), output.buffer))
+    return output.untranspose(order)
 
 
 @register("_Native", _SIGNATURE)
@@ -87,8 +132,8 @@ class Native(Op):
         return self.program.region.output_specs
 
     def prepare(self, context: BuildContext) -> Any:
-        replay = functools.partial(_finish, _replayer(self.program.region, context))
-        return self.program.description.builtin(replay)
+        slow_path = functools.partial(_fall_back, self.program, context)
+        return self.program.description.builtin(lambda xs: _finish(slow_path(RunContext(), xs)))
 
 
 @register("_ResumableNative", _SIGNATURE)
@@ -96,32 +141,47 @@ class ResumableNative(Native):
     resumable = True
 
     def prepare(self, context: BuildContext) -> Callable[..., Steps]:
-        replay = _replayer(self.program.region, context)
-        advance = self.program.description.builtin(lambda inputs: None)
+        program, advance = self.program, self.program.builtin()
 
         def steps(run: RunContext, inputs: list[Tensor]) -> Steps:
-            state = advance(inputs)
-            while type(state) is list:
-                if perf_counter() > run.deadline:
-                    yield PAUSE
-                state = advance(state)
-            return (yield from replay(run, inputs)) if state is None else state
+            results = yield from _drive(advance, run, inputs)
+            if results is None:
+                results = yield from _fall_back(program, context, run, inputs)
+            return results
 
         return steps
 
 
-def _replayer(region: Graph, context: BuildContext) -> Callable[..., Steps]:
-    """The interpreter gives the very error that the NumPy kernels would."""
+def _drive(advance: Any, run: RunContext, inputs: list[Any]) -> Generator[Any, Any, Any]:
+    state = advance(inputs)
+    while type(state) is list:
+        if perf_counter() > run.deadline:
+            yield PAUSE
+        state = advance(state)
+    return state
 
-    def replay(run: RunContext, inputs: list[Tensor]) -> Steps:
-        results = yield from interpret(region, context).steps(run, *inputs)
-        return tuple([result.copy() for result in results])
 
-    return replay
+def _fall_back(
+    program: NativeProgram, context: BuildContext, run: RunContext, inputs: list[Any]
+) -> Steps:
+    """For awkward inputs, and for failures: the interpreter raises the kernel's own error."""
+    results = None
+    shapes = [spec.shape for spec in program.region.input_specs]
+    if any(map(is_awkward, inputs)) and [x.shape for x in inputs] == shapes:
+        layouts = tuple(map(Layout.of, inputs))
+        variant = program.variant_for(layouts)
+        given = [
+            layout.span_of(x) if variant and layout else x.copy() if is_awkward(x) else x
+            for x, layout in zip(inputs, layouts, strict=True)
+        ]
+        results = yield from _drive(variant or program.builtin(), run, given)
+    if results is None:
+        results = yield from interpret(program.region, context).steps(run, *inputs)
+        results = [result.copy() for result in results]
+    return tuple(results)
 
 
-def _finish(replay: Callable[..., Steps], inputs: list[Tensor]) -> Any:
-    steps = replay(RunContext(), inputs)
+def _finish(steps: Steps) -> Any:
     while True:
         try:
             next(steps)

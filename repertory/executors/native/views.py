@@ -73,6 +73,13 @@ class View(NamedTuple):
         """Whether it repeats one constant, which then goes into the code."""
         return self.buffer.contents is not None and self.buffer.size == 1 and not self.shifts
 
+    @property
+    def memory_order(self) -> list[int]:
+        """Its axes, from the longest stride to the shortest. Repeated ones keep their places."""
+        moving = sorted((-abs(stride), axis) for axis, stride in enumerate(self.strides) if stride)
+        ranked = (axis for _, axis in moving)
+        return [next(ranked) if stride else axis for axis, stride in enumerate(self.strides)]
+
     def known(self) -> Array | None:
         """The elements, if they are constant."""
         if self.buffer.contents is None or self.shifts:
@@ -92,6 +99,9 @@ class View(NamedTuple):
 
     def transpose(self, axes: Sequence[int]) -> View:
         return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
+
+    def untranspose(self, axes: Sequence[int]) -> View:
+        return self.transpose(sorted(range(len(axes)), key=axes.__getitem__))
 
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
