@@ -186,7 +186,7 @@ class MaxPoolGradWithArgmax(Op):
         return ops.Reshape(ops.UnsortedSegmentSum(dy, argmax, ops.Size(x)), shape)
 
 
-def _counts(window: Window, dtype: DType) -> Array:
+def tap_counts(window: Window, dtype: DType) -> Array:
     """How many of each window's taps are not padding."""
     return reduce_windows(np, np.add, np.ones((1, *window.input, 1), dtype), window, 0)
 
@@ -197,7 +197,7 @@ class AvgPool(ForwardPool):
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         window = self.window(x.shape)
         sums = reduce_windows(xp, xp.add, self.enter(x), window, 0)
-        return self.leave(sums / _counts(window, sums.dtype))
+        return self.leave(sums / tap_counts(window, sums.dtype))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         return (self.relative("Grad", ops.Shape(x), dy),)
@@ -222,7 +222,7 @@ class AvgPoolGrad(Pool):
     def kernel(self, xp: ArrayNamespace, sizes: Array, dy: Array) -> Array:
         window = self.window(self._check(sizes, dy))
         dy = self.enter(dy)
-        share = dy / _counts(window, dy.dtype)
+        share = dy / tap_counts(window, dy.dtype)
         total = xp.zeros((len(dy), *window.padded, dy.shape[-1]), dy.dtype)
         for _, index in window.taps():
             breathe()

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from repertory.executors.dense_lists import densify_lists
-from repertory.executors.native import rules  # noqa: F401 (it registers them)
+from repertory.executors.native import dense, rules  # noqa: F401 (they register the rules)
 from repertory.executors.native.plan import RULES, VIEW_OPS, Plan, UnsupportedError
 from repertory.executors.native.programs import NativeProgram
 from repertory.executors.native.target import find_target, thread_count
@@ -20,8 +20,8 @@ _NUMPY_IS_AS_QUICK = 2**15  # Elements, for a lone ufunc.
 def compile_graph(graph: Graph, cpu: str | None = None) -> Graph:
     """`graph` is linked and specialised. `cpu` names a lesser processor than this one."""
     compiler = _Compiler(cpu)
-    if (dense := densify_lists(graph)) is not graph:
-        compiled = compiler.compile(dense)
+    if (densified := densify_lists(graph)) is not graph:
+        compiled = compiler.compile(densified)
         if not _copies_lists(compiled):
             return compiled
     return compiler.compile(graph)

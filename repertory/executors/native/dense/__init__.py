@@ -1,0 +1,10 @@
+"""Matrix products, convolutions and pools. Importing this package registers their rules.
+
+Products and convolutions are all one thing, a contraction: multiply two strided views, and sum
+over their last axes. `forms` picks the axis to vectorise and packs an operand, `tiling` sizes the
+register tile, `cells` cuts the work up for caches and threads, and `kernel` writes the loops.
+"""
+
+from repertory.executors.native.dense import convolutions, pools, products
+
+__all__ = ["convolutions", "pools", "products"]

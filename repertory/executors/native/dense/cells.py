@@ -1,0 +1,189 @@
+"""A contraction as a step. Its result is cut into cells, which suit the caches and the threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from repertory.executors.native.dense.kernel import KernelWriter, Range
+from repertory.executors.native.dense.tiling import (
+    L1_BYTES,
+    LEFT,
+    RESULT,
+    RIGHT,
+    Axis,
+    Tiling,
+    ceiling,
+    footprint,
+)
+from repertory.executors.native.ir import Code, Index
+from repertory.executors.native.steps import Access, Span, Step
+from repertory.executors.native.views import View
+
+CYCLES_PER_NANOSECOND = 3
+_BYTES_PER_NANOSECOND = 25  # From beyond a core's own caches.
+_L2_BYTES = 2**19
+_PANEL_BYTES = 2**17
+_LONGEST_SUM = 2**10  # Terms in one lane of one register, which bounds the rounding error.
+_STREAMED_ROWS = 16
+_REUSING_ROWS = 24  # So many rows pay for fetching the right operand again.
+_PANEL_ROWS = 256
+_CELL_COST = 200_000  # At most, in nanoseconds, unless one tile takes longer.
+_INLINE_CYCLES = 400
+
+
+class Contraction(Step):
+    """`views` are the two operands and the result, whose strides are those of the tiling's axes."""
+
+    def __init__(
+        self, views: Sequence[View], tiling: Tiling, threads: int, *, is_padded: bool
+    ) -> None:
+        self._tiling = tiling
+        self._dtype = views[RESULT].dtype
+        self._is_padded = is_padded
+        axes = [*tiling.outputs, *tiling.depths]
+        self._bytes = [footprint(axes, i) * self._dtype.itemsize for i in range(len(views))]
+        traffic = sum(size for size in self._bytes if size > _L2_BYTES) / _BYTES_PER_NANOSECOND
+        self.cost = tiling.cycles / CYCLES_PER_NANOSECOND + traffic
+        self.inline = tiling.cycles <= _INLINE_CYCLES
+        self._blocks = [axis.size for axis in tiling.outputs]
+        self._cut(threads)
+        split = self._even_split()
+        if split is None:
+            self.extent = self._cell_count()
+        else:
+            self.extent = math.prod(axis.size for axis in tiling.outputs[: split + 1])
+            self.grain = self._blocks[split]
+        self._cell_order = self._loop_order() if split is None else range(len(self._blocks))
+        self.accesses = [
+            Access(view, i == RESULT, split is not None and self._is_by_rows(view, i, split))
+            for i, view in enumerate(views)
+        ]
+
+    def _cell_count(self) -> int:
+        pairs = zip(self._tiling.outputs, self._blocks, strict=True)
+        return math.prod(ceiling(axis.size, block) for axis, block in pairs)
+
+    def _cut(self, threads: int) -> None:
+        """Whole rows let later steps follow in the cache. Large weights are shared out instead."""
+        axes, blocks = self._tiling.outputs, self._blocks
+        rows = [number for number, axis in enumerate(axes) if axis.is_row]
+        blocks[: min(rows, default=len(axes) - 1)] = [1] * min(rows, default=len(axes) - 1)
+        for number, axis in enumerate(axes):
+            blocks[number] = max(blocks[number], axis.tile)
+        weights = self._cell_bytes(RIGHT)
+        by_panels = weights > _L2_BYTES and (
+            weights > self._cell_bytes(LEFT) or weights > 4 * _L2_BYTES
+        )
+        wanted = _PANEL_ROWS if by_panels else _REUSING_ROWS if weights > L1_BYTES else 1
+        wanted = 8 * axes[-1].tile if axes[-1].is_row and axes[-1].has_lanes else wanted
+        for number in reversed(rows):
+            blocks[number] = _block_of(axes[number], wanted)
+            wanted = ceiling(wanted, axes[number].size)
+        if by_panels and not self._streams():
+            blocks[-1] = axes[-1].tile if not axes[-1].is_row else blocks[-1]
+        enough = max(2 * threads if threads > 1 else 1, self.cost / _CELL_COST)
+        for number in sorted(
+            range(len(axes)), key=lambda n: axes[n].is_row != (self._bytes[RIGHT] <= L1_BYTES)
+        ):
+            tile = axes[number].tile
+            while self._cell_count() < enough and blocks[number] > tile:
+                blocks[number] = tile * ceiling(ceiling(blocks[number], tile), 2)
+
+    def _cell_bytes(self, operand: int) -> int:
+        """Of one matrix of a batch."""
+        axes = [axis for axis in self._tiling.outputs if axis.is_row or axis.is_column]
+        return footprint([*axes, *self._tiling.depths], operand) * self._dtype.itemsize
+
+    def _streams(self) -> bool:
+        """Whether an operand is large and has its lanes in long rows, which are best read whole."""
+        last, depth = self._tiling.outputs[-1], self._tiling.depths[-1]
+        return last.has_lanes and any(
+            last.strides[i] == 1
+            and self._bytes[i] > 2 * _L2_BYTES
+            and abs(depth.strides[i]) >= last.size > 2 * last.tile
+            and self._bytes[i] > 16 * self._bytes[1 - i]
+            for i in (LEFT, RIGHT)
+        )
+
+    def _even_split(self) -> int | None:
+        """The last axis that is cut, if each cell is a run of the result's rows, all one size."""
+        axes, blocks = self._tiling.outputs, self._blocks
+        split = max((n for n, axis in enumerate(axes) if blocks[n] < axis.size), default=0)
+        is_even = not split or not axes[split].size % blocks[split]
+        return split if is_even and all(block == 1 for block in blocks[:split]) else None
+
+    def _is_by_rows(self, view: View, operand: int, split: int) -> bool:
+        axes = self._tiling.outputs
+        part, rest = divmod(view.buffer.size, self.extent)
+        if rest or view.shifts or operand == RIGHT:
+            return False
+        stride = part
+        for axis in reversed(axes[: split + 1]):
+            if axis.strides[operand] != stride:
+                return False
+            stride *= axis.size
+        inner = [*axes[split + 1 :], *self._tiling.depths]
+        reaches = [(axis.size - 1) * axis.strides[operand] for axis in inner]
+        return min(reaches) >= 0 and view.offset + sum(reaches) < part
+
+    def _loop_order(self) -> Sequence[int]:
+        """Columns go outside rows if a panel of the right operand is worth keeping in the cache."""
+        axes = self._tiling.outputs
+        if self._cell_bytes(RIGHT) <= L1_BYTES:
+            return range(len(axes))
+        return sorted(range(len(axes)), key=lambda n: (axes[n].is_row, axes[n].is_column))
+
+    def _depth_block(self) -> int:
+        """How much of the outermost depth to sum before going on to the next tile."""
+        tiling, (outer, *inner) = self._tiling, self._tiling.depths
+        width = math.prod(axis.tile for axis in tiling.outputs if not axis.is_row)
+        terms = _LONGEST_SUM * tiling.chains * (tiling.lanes if tiling.depths[-1].has_lanes else 1)
+        if self._streams():
+            terms = _STREAMED_ROWS
+        elif any(axis.is_row and axis.size > axis.tile for axis in tiling.outputs):
+            terms = min(terms, _PANEL_BYTES // (width * self._dtype.itemsize))
+        count = max(1, round(outer.size * math.prod(axis.size for axis in inner) / terms))
+        return outer.tile * ceiling(ceiling(outer.size, count), outer.tile)
+
+    def emit(self, code: Code, span: Span) -> None:
+        if isinstance(span.end, int) and self._cell_bytes(RIGHT) <= L1_BYTES:
+            self._write_box(
+                code, span, [_part(axis, axis.size, 0) for axis in self._tiling.outputs]
+            )
+            return
+        axes, ranges = self._tiling.outputs, {}
+        with code.loop(span.begin, span.end, self.grain) as row:
+            cell = row / self.grain
+            for number in reversed(self._cell_order):
+                axis, block = axes[number], self._blocks[number]
+                count = ceiling(axis.size, block)
+                ranges[number] = _part(axis, block, cell % count * block)
+                cell /= count
+            self._write_box(code, span, [ranges[number] for number in range(len(axes))])
+
+    def _write_box(self, code: Code, span: Span, ranges: Sequence[Range]) -> None:
+        writer = KernelWriter(code, self._tiling, self._dtype, is_padded=self._is_padded)
+        (outer, *inner), block = self._tiling.depths, self._depth_block()
+        outputs = [ranges[number] for number in self._loop_order()]
+        with code.loop(0, outer.size, block) as begin:
+            depths = [_part(outer, block, begin), *(_part(axis, axis.size, 0) for axis in inner)]
+            writer.write(span.pointers, outputs, depths, begin > 0 if block < outer.size else None)
+
+
+def _block_of(axis: Axis, wanted: int) -> int:
+    """A size that divides the axis keeps every cell alike; otherwise it has to be whole tiles."""
+    least = axis.tile * ceiling(wanted, axis.tile)
+    for block in range(max(wanted, axis.tile), min(axis.size, 3 * max(least, 4 * axis.tile)) + 1):
+        wastes_little = not block % axis.tile or (block >= 4 * axis.tile and not axis.has_lanes)
+        if block == axis.size or (not axis.size % block and wastes_little):
+            return block
+    return min(least, axis.size)
+
+
+def _part(axis: Axis, block: int, begin: Index) -> Range:
+    if block >= axis.size:
+        return Range(axis, 0, axis.size, axis.size % axis.tile)
+    if axis.size % block:
+        return Range(axis, begin, (begin + block).at_most(axis.size), axis.size % axis.tile)
+    return Range(axis, begin, begin + block, block % axis.tile)
