@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
+import importlib
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from repertory.errors import InvalidArgumentError, UnimplementedError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import FLOATING, INDEX, Array, ArrayNamespace, Shape
+from repertory.graph.tensors import BOOL, FLOATING, INDEX, NUMERIC, Array, ArrayNamespace, Shape
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import shape_of, unbroadcast
 from repertory.kernels.elementwise import BINARY, Elementwise, broadcast_shapes, conj, where
@@ -29,26 +29,52 @@ _DERIVATIVES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "copysign": lambda z, x, y: (ops.Sign(x) * ops.Sign(z), None),
     "logaddexp2": lambda z, x, y: (ops.Sigmoid((x - y) * _LN2), ops.Sigmoid((y - x) * _LN2)),
 }
+SMOOTH_UFUNCS = frozenset(_DERIVATIVES)
 STEP_UFUNCS = frozenset({"floor_divide", "heaviside", "spacing", "rint"})
 """Their gradient is zero wherever it exists."""
 
-NUMPY_FUNCTIONS = {
-    "argpartition": 1,
-    "bincount": 2,
-    "convolve": 2,
-    "cumsum": 1,
-    "interp": 3,
-    "isin": 2,
-    "lexsort": 1,
-    "linalg.eigh": 1,
-    "linalg.lstsq": 2,
-    "linalg.matrix_rank": 1,
-    "linalg.pinv": 1,
-    "partition": 1,
-    "searchsorted": 2,
-    "unique": 1,
+_MODULES_OF_UFUNCS = ("numpy", "scipy.special")
+
+_OF_FIXED_SIZE = (
+    "argsort digitize i0 interp isin lexsort linalg.cond linalg.eigh linalg.lstsq "
+    "linalg.matrix_rank linalg.pinv linalg.svd linalg.tensorinv linalg.tensorsolve median "
+    "nanmedian nanpercentile nanquantile packbits percentile polyadd polysub quantile searchsorted "
+    "sort_complex unpackbits"
+)
+_SIZED_BY_VALUES = (
+    "bincount intersect1d setdiff1d setxor1d union1d unique unique_all unique_counts "
+    "unique_inverse unique_values"
+)
+SIZED_BY_VALUES = frozenset(_SIZED_BY_VALUES.split())
+NUMPY_FUNCTIONS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys([*_OF_FIXED_SIZE.split(), *SIZED_BY_VALUES], ()),
+    "argpartition": (1, 2),
+    "histogram": (1, 2),
+    "histogram2d": (2, 3),
+    "histogram_bin_edges": (1, 2),
+    "partition": (1, 2),
+    "polyder": (1,),
+    "polyfit": (2,),
+    "polyint": (1,),
+    "ravel_multi_index": (1,),
+    "unravel_index": (1,),
 }
-"""The only functions that a graph can name, with the most arrays that each takes."""
+"""The only functions that a graph can name, each with the positions that take no tensor."""
+
+
+class NumPyCall(NamedTuple):
+    function: Callable[..., Any]
+
+    def __call__(self, given: Mapping[int | str, Any]) -> Any:
+        """`given` has the arguments by position or by keyword."""
+        keywords = {place: value for place, value in given.items() if isinstance(place, str)}
+        return self.function(*[given[i] for i in range(len(given) - len(keywords))], **keywords)
+
+
+def numpy_function(name: str) -> NumPyCall:
+    if name not in NUMPY_FUNCTIONS:
+        raise UnimplementedError(f"A graph cannot call np.{name}")
+    return NumPyCall(operator.attrgetter(name)(np))
 
 
 class _CallsNumPy(Op):
@@ -62,13 +88,16 @@ class _CallsNumPy(Op):
 
 @register("_Ufunc", "inputs: *Tin -> outputs: *Tout")
 class Ufunc(_CallsNumPy):
-    """Any of NumPy's elementwise ufuncs, by name."""
+    """Any elementwise ufunc of NumPy's or SciPy's, by name."""
+
+    module: str = "numpy"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.call: Any = vars(np).get(self.function)
+        is_known = self.module in _MODULES_OF_UFUNCS
+        self.call: Any = is_known and vars(importlib.import_module(self.module)).get(self.function)
         if not isinstance(self.call, np.ufunc) or self.call.nin != len(self.input_dtypes):
-            raise InvalidArgumentError(f"NumPy has no ufunc {self.function!r} of these inputs")
+            raise InvalidArgumentError(f"{self.module} has no such ufunc as {self.function!r}")
         if any(dtype.kind not in "biufc" for dtype in self.input_dtypes):
             raise InvalidArgumentError(f"np.{self.function} is traced only for numbers")
 
@@ -83,8 +112,6 @@ class Ufunc(_CallsNumPy):
 class SmoothUfunc(Ufunc):
     """A ufunc whose derivative is known."""
 
-    functions = frozenset(_DERIVATIVES)
-
     def gradient(self, dys: list[Value], ys: list[Value], xs: list[Value]) -> tuple[list[Any]]:
         pairs = zip(_DERIVATIVES[self.function](ys[0], *xs), xs, strict=True)
         return ([slope and unbroadcast(dys[0] * conj(slope), x) for slope, x in pairs],)
@@ -92,25 +119,47 @@ class SmoothUfunc(Ufunc):
 
 @register("_NumPy", "inputs: *Tin -> outputs: *Tout")
 class NumPyFunction(_CallsNumPy):
-    """`options` are pairs of a keyword and its value, and `shapes` the results' where known."""
+    """`places` are the inputs' positions or keywords, and `options` pair others with values."""
 
+    places: Any
     options: Any = ()
-    shapes: tuple[Shape, ...] = ()
+    shapes: tuple[Shape, ...]
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        if not 0 < len(self.input_dtypes) <= NUMPY_FUNCTIONS.get(self.function, 0):
-            raise UnimplementedError(f"A graph cannot call np.{self.function} with these inputs")
-
-    @functools.cached_property
-    def call(self) -> Callable[..., Any]:
-        return functools.partial(operator.attrgetter(self.function)(np), **dict(self.options))
+        self.call = numpy_function(self.function)
 
     def infer(self, inputs: list[Value]) -> tuple[Shape, ...]:
         return self.shapes
 
     def kernel(self, xp: ArrayNamespace, inputs: list[Array]) -> list[Array]:
-        return self.results(self.call(*inputs))
+        arrays = [np.asarray(x).view() for x in inputs]
+        for array in arrays:
+            array.flags.writeable = False
+        given = dict(self.options) | dict(zip(self.places, arrays, strict=True))
+        return self.results(self.call(given))
+
+
+@register("_Convolve", BINARY, T=NUMERIC | {BOOL})
+class Convolve(Op):
+    """Of two vectors. Unless it `is_full`, the first is at least as long as the second."""
+
+    is_full: bool
+    portable = False
+    fresh = True
+
+    def infer(self, x: Any, y: Any) -> tuple[int]:
+        (long,), (short,) = x.shape, y.shape
+        return (long + short - 1 if self.is_full else long - short + 1,)
+
+    def kernel(self, xp: ArrayNamespace, x: Array, y: Array) -> Array:
+        return np.convolve(x, y, "full" if self.is_full else "valid")
+
+    def gradient(self, dz: Value, z: Value, x: Value, y: Value) -> tuple[Value, Value]:
+        x_back, y_back = (ops.ReverseV2(conj(vector), [0]) for vector in (x, y))
+        longer_first = (dz, x_back) if self.is_full else (x_back, dz)
+        dx = ops._Convolve(dz, y_back, is_full=not self.is_full)
+        return dx, ops._Convolve(*longer_first, is_full=False)
 
 
 @register("_LogAddExp", BINARY, T=FLOATING)

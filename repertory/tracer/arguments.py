@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from repertory.errors import Error, InvalidArgumentError
+from repertory.graph import trees
 from repertory.graph.tensors import STRING, Tensor, TensorSpec, as_dtype, as_tensor
-from repertory.tracer import trees
 from repertory.tracer.array import TracedArray, plain
 from repertory.tracer.guards import is_plain
 from repertory.tracer.source import Source

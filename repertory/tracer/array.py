@@ -20,7 +20,7 @@ _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 
 _USE_CONTROL_FLOW = (
     "Python cannot branch on a traced array, whose values are known only when it runs. "
-    "Use rp.cond, rp.while_loop or np.where"
+    "Use rp.cond, rp.while_loop or np.where; np.maximum for max; & and | for `and` and `or`"
 )
 _USE_ARRAYS = (
     "a traced array cannot become a Python number, since its values are known only when it runs. "

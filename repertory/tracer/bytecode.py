@@ -86,6 +86,17 @@ def rebinds_outer_names(code: CodeType) -> bool:
     )
 
 
+def only_called(code: CodeType) -> set[str]:
+    """The global names that it calls and does nothing else with."""
+    uses: dict[str, bool] = {}
+    for inner, _ in _with_nested(code, frozenset()):
+        for instruction in dis.get_instructions(inner):
+            if instruction.opname in _LOADS_GLOBAL:
+                is_call = instruction.opname == "LOAD_GLOBAL" and "NULL" in instruction.argrepr
+                uses[instruction.argval] = uses.get(instruction.argval, True) and is_call
+    return {name for name, is_only_called in uses.items() if is_only_called}
+
+
 def _with_nested(
     code: CodeType, cells: frozenset[str]
 ) -> Iterator[tuple[CodeType, frozenset[str]]]:

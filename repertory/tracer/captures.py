@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from repertory.errors import InvalidArgumentError
-from repertory.tracer import trees
+from repertory.graph import trees
 from repertory.tracer.array import TracedArray
 from repertory.tracer.bytecode import Chain, reads_of
 from repertory.tracer.guards import MAX_CHECKED_ITEMS, Found, Guards, is_plain
@@ -34,9 +34,8 @@ _MAPPINGS = (dict, types.MappingProxyType)
 _DATA = (*_SEQUENCES, *_MAPPINGS, set, frozenset, bytearray, array.array, memoryview, np.ndarray)
 _INERT = (np.ufunc, type(np.sum), types.CodeType, types.MemberDescriptorType)
 _LAYOUT = ("shape", "dtype", "ndim", "size")
-_READS_ANY_ATTRIBUTE = frozenset(
-    "getattr hasattr vars __dict__ __getattribute__ asdict astuple attrgetter methodcaller".split()
-)
+_READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__"}
+_READS_ANY_ATTRIBUTE |= {"asdict", "astuple", "attrgetter", "methodcaller"}
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__"})
 _NEVER_CALLED = frozenset({"__repr__", "__del__", "__init_subclass__", "__annotate_func__"})
 _PARTS: dict[type, tuple[str, ...]] = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from repertory.graph import trees
 from repertory.graph.tensors import STRING, Array, as_tensor, frozen
-from repertory.tracer import trees
 
 
 def constant(value: Any) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from repertory.graph import trees
 from repertory.graph.builder import find_op
 from repertory.graph.graph import Edge
 from repertory.graph.tensors import BOOL, TensorSpec
 from repertory.graph.value import Value, ops
-from repertory.tracer import trees
 from repertory.tracer.array import (
     TracedArray,
     cast,
@@ -38,7 +38,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     """
     if not is_traced(pred) or pred.read().constant is not None:
         branch = if_true if pred else if_false
-        return _copied((branch if current_trace() is None else widened(branch))(*args))
+        return copied((branch if current_trace() is None else widened(branch))(*args))
     selector = _as_condition(pred, "the condition of rp.cond")
     first = trace_subgraph("if_true", lambda: widened(if_true)(*args))
     second = trace_subgraph(
@@ -76,8 +76,8 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     """
     if current_trace() is None:
         while cond(state):
-            state = body(_copied(state))
-        return _copied(state)
+            state = body(copied(state))
+        return copied(state)
     leaves, structure = trees.flatten(state)
     moving = [position for position, leaf in enumerate(leaves) if is_numeric(leaf)]
 
@@ -105,7 +105,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     return as_state([stand_in(*pair) for pair in zip(outputs, operands, strict=True)])
 
 
-def _copied(tree: Any) -> Any:
+def copied(tree: Any) -> Any:
     return trees.map_leaves(
         lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree
     )

@@ -12,10 +12,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from repertory.errors import Error, InvalidArgumentError
-from repertory.tracer import trees
 from repertory.tracer.arguments import SLOW, Arguments, parameters_of
 from repertory.tracer.calling import call_concrete
 from repertory.tracer.function_object import Bound, FunctionObject
+from repertory.tracer.methods import Method, bound_to
 from repertory.tracer.recording import Recorded, Recorder
 from repertory.tracer.trace import current_trace
 from repertory.tracer.widening import widened
@@ -90,15 +90,13 @@ class TracedFunction(FunctionObject):
         """Each instance has its own traces of a method, which go when it does."""
         if instance is None:
             return self
-        if current_trace() is not None or not isinstance(getattr(instance, "__dict__", 0), dict):
-            return _Method(self, instance)
-        methods = vars(instance).get(trees.BOUND_METHODS)
-        if methods is None or methods.instance is not instance:  # It may have been copied.
-            methods = vars(instance)[trees.BOUND_METHODS] = _Methods(instance)
-        if self not in methods.bound:
-            bound = types.MethodType(self._function, instance)
-            methods.bound[self] = TracedFunction(bound, traces_directly=self._traces_directly)
-        return methods.bound[self]
+        if current_trace() is not None:
+            return Method(self, instance)
+        return bound_to(instance, self, self._of_method)
+
+    def _of_method(self, instance: Any) -> TracedFunction:
+        method = types.MethodType(self._function, instance)
+        return TracedFunction(method, traces_directly=self._traces_directly)
 
     def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound | None:
         match, concrete = self._latest
@@ -157,38 +155,6 @@ class TracedFunction(FunctionObject):
                 self._trace_count,
                 cause,
             )
-
-
-class _Methods:
-    """An instance's traced methods. A copy or a pickle of the instance starts afresh."""
-
-    def __init__(self, instance: Any = None) -> None:
-        self.instance = instance
-        self.bound: dict[TracedFunction, TracedFunction] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (type(None), ())
-
-
-class _Method(FunctionObject):
-    """A method whose instance is just its first argument, for want of a `__dict__`."""
-
-    def __init__(self, function: TracedFunction, instance: Any) -> None:
-        self.name = function.name
-        self.parameters = function.parameters
-        self.traced_parts = (function, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, instance = self.traced_parts
-        return function(instance, *args, **kwargs)
-
-    def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound | None:
-        function, instance = self.traced_parts
-        return function.lookup((instance, *args), kwargs)
-
-    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        function, instance = self.traced_parts
-        return function.resolve((instance, *args), kwargs)
 
 
 def function(python_function: Callable[..., Any], /) -> TracedFunction:

@@ -10,9 +10,9 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.tensors import Array
+from repertory.graph.trees import exact_key
 from repertory.tracer.constants import is_immutable
 from repertory.tracer.source import Source
-from repertory.tracer.trees import exact_key
 
 MAX_CHECKED_BYTES = 10**6
 MAX_CHECKED_ITEMS = 20_000
@@ -24,7 +24,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     """Whether this is immutable data, all through."""
     kind = type(value)
     if kind is tuple or kind is frozenset:
-        return depth < 20 and all([is_plain(item, depth + 1) for item in value])
+        return depth < 20 and all(is_plain(item, depth + 1) for item in value)
     return kind in _PLAIN or issubclass(kind, np.number | np.bool_ | np.str_ | np.dtype)
 
 
@@ -35,7 +35,7 @@ def _same(now: Any, then: Any) -> bool:
 def _same_items(now: Iterable[Any], then: Sequence[Any]) -> bool:
     """The lengths are known to be equal."""
     return all(map(operator.is_, now, then)) or all(
-        [a is b or (is_plain(b) and _same(a, b)) for a, b in zip(now, then, strict=True)]
+        a is b or (is_plain(b) and _same(a, b)) for a, b in zip(now, then, strict=True)
     )
 
 

@@ -1,4 +1,4 @@
-"""Traces a Python function for one call's arguments, and makes sure that the trace stands for it."""
+"""Traces a Python function for one call's arguments, and makes sure that the trace is true."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from repertory import errors
-from repertory.errors import Error, InvalidArgumentError
+from repertory.errors import InvalidArgumentError
+from repertory.graph import trees
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.instantiate import add_graph
 from repertory.graph.passes import prune
-from repertory.tracer import repeatability, trees
+from repertory.tracer import repeatability
 from repertory.tracer.arguments import Arguments
 from repertory.tracer.array import TracedArray, read_only, stand_in
 from repertory.tracer.captures import Captures
@@ -24,7 +25,7 @@ from repertory.tracer.guards import Check
 from repertory.tracer.results import Results
 from repertory.tracer.trace import Attempt, Trace, recording, refuse
 from repertory.tracer.user_code import line_of_failure, quote
-from repertory.tracer.widening import widened
+from repertory.tracer.widening import check_copies, widened
 
 _MAX_ROUNDS = 4  # Other threads may change what the function reads while it is being traced.
 _MAX_PINNED_ONE_BY_ONE = 8  # Each costs a trace.
@@ -135,12 +136,16 @@ class Recorder:
     def _run(self, attempt: Attempt) -> _Run:
         trace = Trace(attempt)
         with contextlib.closing(trace), recording(trace), np.errstate(all="ignore"):
-            leaves = list(self._arguments.leaves)
+            leaves = [
+                leaf if self._arguments.is_input(position) else widened(leaf)
+                for position, leaf in enumerate(self._arguments.leaves)
+            ]
             for position in self._arguments.inputs(self._pinned):
                 leaves[position] = self._stand_in(trace, position)
             args, kwargs = given = trees.unflatten(self._arguments.structure, leaves)
             returned = widened(self._function)(*args, **kwargs)
             self._check_containers(given, leaves)
+            check_copies()
             results = Results(returned)
             graph = trace.builder.finish(graph_name(self._name), results.values_of(returned))
         return _Run(attempt, add_graph(attempt.library, prune(graph)), results)

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from repertory.graph import trees
 from repertory.graph.tensors import Tensor
 from repertory.graph.value import Value
-from repertory.tracer import trees
 from repertory.tracer.array import PYTHON_NUMBERS, is_numeric, unwrap
 from repertory.tracer.guards import is_plain
 from repertory.tracer.source import Source
@@ -30,6 +30,11 @@ class Results:
             if is_numeric(leaf) and not is_setting and not isinstance(leaf, enum.Enum):
                 self._template.append(_OUTPUT)
                 self.paths.append(f"result{path.text}")
+            elif type(leaf) is str and "<traced " in leaf:
+                raise refuse(
+                    f"result{path.text} is text made from a traced array, whose values are known "
+                    "only when it runs. Return the array, and format it outside"
+                )
             elif is_plain(leaf) or isinstance(leaf, enum.Enum):
                 self._template.append(leaf)
             else:

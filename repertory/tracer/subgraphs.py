@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from repertory.graph import trees
 from repertory.graph.builder import Builder
 from repertory.graph.graph import Graph
 from repertory.graph.passes import prune
 from repertory.graph.rewrite import splice
 from repertory.graph.tensors import TensorSpec
 from repertory.graph.value import Value
-from repertory.tracer import trees
 from repertory.tracer.array import TracedArray, read_only, stand_in, unwrap
 from repertory.tracer.results import Results
 from repertory.tracer.trace import Trace, active_trace, recording

@@ -31,6 +31,7 @@ class Attempt:
     def __init__(self, *, widened: bool = False) -> None:
         self.library = FunctionLibrary()
         self.widened = widened
+        self.widener: Any = None
         self.variables: dict[Cell, str] = {}
         self.scalars: dict[str, int] = {}
         """For each argument whose value Python may ask for, its position among the leaves."""
@@ -131,7 +132,7 @@ class Trace:
         """The scalar arguments that alone decide `value`, or None if anything else has a say."""
         found: set[int] = set()
         pending, seen = [value], set()
-        owners = {trace.builder: trace for trace in self._lineage()}
+        owners = {trace.builder: trace for trace in self.lineage()}
         while pending:
             value = pending.pop()
             node, owner = value.node, owners[value.builder]
@@ -147,7 +148,7 @@ class Trace:
             pending += value.operands
         return found or None
 
-    def _lineage(self) -> Iterator[Trace]:
+    def lineage(self) -> Iterator[Trace]:
         trace: Trace | None = self
         while trace is not None:
             yield trace

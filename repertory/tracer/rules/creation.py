@@ -148,6 +148,13 @@ def linspace(
     return (points, step) if retstep else points
 
 
+@rule("logspace")
+def logspace(
+    start: Like, stop: Like, num: int = 50, endpoint: bool = True, base: float = 10.0
+) -> Any:
+    return np.power(float(base), linspace(start, stop, num, endpoint))
+
+
 @rule("meshgrid")
 def meshgrid(*xi: Like, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     lines = [np.ravel(traced(x)) for x in xi]

@@ -25,18 +25,17 @@ from repertory.tracer.array import (
     with_sizes,
     wrap,
 )
+from repertory.tracer.rules.moving_windows import axes_taken, with_moving_windows
 from repertory.tracer.rules.table import (
     UFUNC_METHODS,
     Like,
     broadcast_sizes,
+    count_of,
     np,
-    one_axis,
     op_with_sizes,
     renewed,
-    rule,
     unsupported,
     writable,
-    write_out,
 )
 from repertory.tracer.rules.ufuncs import checked_cast
 from repertory.tracer.trace import active_trace
@@ -77,19 +76,13 @@ def _is_mask(entry: Any) -> bool:
     return hasattr(entry, "dtype") and entry.dtype.kind == "b"
 
 
-def _axes_taken(entry: Any) -> int:
-    if entry is None or entry is Ellipsis:
-        return 0
-    return int(entry.ndim) if _is_mask(entry) else 1
-
-
 class Index:
     """A key, checked against a shape."""
 
-    def __init__(self, key: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, key: Any, shape: tuple[Any, ...]) -> None:
         entries = [_read_entry(entry) for entry in (key if type(key) is tuple else (key,))]
         ellipses = [position for position, entry in enumerate(entries) if entry is Ellipsis]
-        spare = len(shape) - sum(map(_axes_taken, entries))
+        spare = len(shape) - sum(map(axes_taken, entries))
         if len(ellipses) > 1:
             raise IndexError("an index can only have a single ellipsis ('...')")
         if spare < 0:
@@ -103,7 +96,7 @@ class Index:
         self.basic: list[Any] = []  # Leaves whole the axes that arrays index.
         self.axes: list[int] = []  # Those axes, after the basic index.
         self.coordinates: list[Any] = []
-        self._ndim = 0
+        self._sizes: list[Any] = []  # After the basic index.
         self._shape = shape
         self._axis = 0
         for entry in entries if ellipses else [*entries, Ellipsis]:
@@ -116,36 +109,35 @@ class Index:
         """Where the arrays' broadcast shape goes in the result."""
 
     def _add(self, entry: Any) -> None:
+        size = self._shape[self._axis] if axes_taken(entry) else 1
         if entry is None or type(entry) is slice:
             self.basic.append(entry)
             self._axis += entry is not None
-            self._ndim += 1
+            self._sizes.append(size if entry is None or size is None else len(range(size)[entry]))
         elif type(entry) is int:
-            self.basic.append(int(self._in_range(np.asarray(entry))))
+            self.basic.append(entry if size is None else int(self._in_range(np.asarray(entry))))
             self._axis += 1
         elif not _is_mask(entry):
-            size = self._shape[self._axis]
-            self._add_coordinates(
-                wrapped(entry, size) if is_traced(entry) else self._in_range(entry)
-            )
+            is_open = is_traced(entry) or size is None
+            self._add_coordinates(entry if is_open else self._in_range(entry))
         elif not entry.ndim:
             self.basic.append(None)
-            self.axes.append(self._ndim)
-            self.coordinates.append(np.nonzero(entry.reshape(1))[0])
-            self._ndim += 1
+            self.axes.append(len(self._sizes))
+            self.coordinates.append(traced(np.nonzero(entry.reshape(1))[0]))
+            self._sizes.append(1)
         else:
             covered = self._shape[self._axis : self._axis + entry.ndim]
-            if entry.shape != covered:
-                raise IndexError(f"boolean index of shape {entry.shape} did not match {covered}")
+            if (sizes := traced(entry).sizes) != covered:
+                raise IndexError(f"boolean index of shape {sizes} did not match {covered}")
             for coordinates in np.nonzero(entry):
                 self._add_coordinates(coordinates)
 
     def _add_coordinates(self, coordinates: Any) -> None:
         self.basic.append(_ALL)
-        self.axes.append(self._ndim)
-        self.coordinates.append(traced(coordinates))
+        self.axes.append(len(self._sizes))
+        self.coordinates.append(cast(coordinates, np.int64))
+        self._sizes.append(self._shape[self._axis])
         self._axis += 1
-        self._ndim += 1
 
     def _in_range(self, indices: Any) -> Any:
         size = self._shape[self._axis]
@@ -162,15 +154,35 @@ class Index:
         return all(type(entry) is slice and entry == _ALL for entry in self.basic)
 
     def _window(self, x: TracedArray) -> TracedArray:
-        return x if self._is_whole else wrap(strided_slice(_located(x), self.basic))
+        if self._is_whole:
+            return x
+        return with_sizes(wrap(strided_slice(_located(x), self.basic)), self._sizes)
 
     def _with_window(self, x: TracedArray, window: TracedArray) -> TracedArray:
         if self._is_whole:
             return window
-        return wrap(strided_slice_update(_located(x), self.basic, window.read()))
+        return with_sizes(
+            wrap(strided_slice_update(_located(x), self.basic, window.read())), x.sizes
+        )
 
-    def _stacked(self) -> TracedArray:
-        arrays = [traced(c) for c in self.coordinates]
+    @property
+    def _is_one_point(self) -> bool:
+        return not any(coordinates.ndim for coordinates in self.coordinates)
+
+    def _wrapped(self, window: TracedArray) -> list[TracedArray]:
+        pairs = zip(self.coordinates, self.axes, strict=True)
+        return [wrapped(coordinates, count_of(window, axis)) for coordinates, axis in pairs]
+
+    def _narrowed(self, window: TracedArray) -> list[TracedArray]:
+        """The window, and what is left of it after each scalar index, from the last."""
+        stages = [window]
+        for axis, place in zip(self.axes[::-1], self.coordinates[::-1], strict=True):
+            sizes = stages[-1].sizes[:axis] + stages[-1].sizes[axis + 1 :]
+            stages.append(op_with_sizes(sizes, "_Index", stages[-1], place, axis=axis))
+        return stages
+
+    def _stacked(self, window: TracedArray) -> TracedArray:
+        arrays = self._wrapped(window)
         try:
             sizes = broadcast_sizes(*(array.sizes for array in arrays))
         except ValueError as error:
@@ -184,13 +196,13 @@ class Index:
 
     def read(self, x: TracedArray) -> TracedArray:
         window = self._window(x)
-        if not self.axes:
-            return window
+        if self._is_one_point:
+            return self._narrowed(window)[-1]
         if len(self.axes) == 1 and self.position == self.axes[0]:
-            return gather(window, traced(self.coordinates[0]), self.position)
-        points, count = self._stacked(), len(self.axes)
+            return gather(window, self._wrapped(window)[0], self.position)
+        points, count = self._stacked(window), len(self.axes)
         front = np.moveaxis(window, self.axes, range(count))
-        sizes = points.sizes[:-1] + front.shape[count:]
+        sizes = points.sizes[:-1] + front.sizes[count:]
         picked = op_with_sizes(sizes, "GatherNd", front, points)
         leading = range(points.ndim - 1)
         return traced(np.moveaxis(picked, leading, [self.position + i for i in leading]))
@@ -198,20 +210,20 @@ class Index:
     def write(self, x: TracedArray, value: TracedArray, scatter: str = "_Put") -> TracedArray:
         """What `x` holds afterwards. `value` has its dtype."""
         window = self._window(x)
-        if not self.axes:
-            value = _fitted(value, window.shape)
-            if scatter != "_Put":
-                return self._with_window(x, _COMBINERS[scatter](window, value))
+        if self._is_one_point:
+            *stages, old = self._narrowed(window)
+            value = fitted(value, old.shape)
+            value = value if scatter == "_Put" else _COMBINERS[scatter](old, value)
+            for whole, axis, place in zip(stages[::-1], self.axes, self.coordinates, strict=True):
+                value = op_with_sizes(whole.sizes, "_IndexUpdate", whole, place, value, axis=axis)
             return self._with_window(x, value)
-        points, count = self._stacked(), len(self.axes)
+        points, count = self._stacked(window), len(self.axes)
         front = np.moveaxis(window, self.axes, range(count))
-        rest, leading = front.shape[count:], range(points.ndim - 1)
+        rest, leading = front.sizes[count:], range(points.ndim - 1)
         sizes = rest[: self.position] + points.sizes[:-1] + rest[self.position :]
-        value = _fitted(value, sizes, points)
+        value = fitted(value, sizes, points)
         updates = np.moveaxis(value, [self.position + i for i in leading], leading)
-        if scatter == "_Put" and points.ndim == 1:
-            scatter = "TensorScatterUpdate"  # One place cannot be written twice.
-        front = op_with_sizes(front.shape, scatter, front, points, updates)
+        front = op_with_sizes(front.sizes, scatter, front, points, updates)
         return self._with_window(x, np.moveaxis(front, range(count), self.axes))
 
 
@@ -221,16 +233,14 @@ def _located(x: TracedArray) -> Value:
     return x.read()
 
 
-def wrapped(indices: TracedArray, size: int) -> TracedArray:
+def wrapped(indices: TracedArray, size: Like) -> TracedArray:
     """TensorFlow refuses negative indices. One that is out of range stays so."""
-    wide = cast(indices, np.int64)
-    if indices.dtype.kind == "u" or _is_never_negative(wide.read()):
-        return wide
-    return traced(np.where(wide < 0, wide + size, wide))
-
-
-def _is_never_negative(value: Value) -> bool:
-    return value.node.kind in ("_ArgMax", "_ArgMin", "_ArgSort")
+    value = indices.read()
+    if value.node.kind in ("_ArgMax", "_ArgMin", "_ArgSort") or (
+        value.constant is not None and (value.constant >= 0).all()
+    ):
+        return indices
+    return traced(np.where(indices < 0, indices + size, indices))
 
 
 def gather(x: TracedArray, indices: TracedArray, axis: int) -> TracedArray:
@@ -239,7 +249,7 @@ def gather(x: TracedArray, indices: TracedArray, axis: int) -> TracedArray:
     return traced(op_with_sizes(sizes, "GatherV2", x, indices, axis))
 
 
-def _fitted(value: TracedArray, sizes: Sequence[Any], points: Like = None) -> TracedArray:
+def fitted(value: TracedArray, sizes: Sequence[Any], points: Like = None) -> TracedArray:
     """Broadcast what is assigned. A size that is None is the number of `points`."""
     while value.ndim > len(sizes) and value.sizes[0] == 1:
         value = value[0]
@@ -253,7 +263,8 @@ def _fitted(value: TracedArray, sizes: Sequence[Any], points: Like = None) -> Tr
 def get_item(x: TracedArray, key: Any) -> Any:
     if x.is_weak:
         raise TypeError(f"{x.__class__.__name__!r} object is not subscriptable")
-    index = Index(key, x.shape)
+    x, key = with_moving_windows(x, key)
+    index = Index(key, x.sizes)
     result = view_of(x, index.read, index.write) if index.is_view else fresh(index.read(x))
     return result if result.ndim or index.has_ellipsis else wrap(result.read())
 
@@ -266,7 +277,7 @@ def assignable(value: Like, dtype: Any) -> TracedArray:
 
 
 def set_item(x: TracedArray, key: Any, value: Like) -> None:
-    writable(x)
+    x, key = with_moving_windows(writable(x), key)
     if type(key) is tuple and len(key) == 1:
         (key,) = key
     value = assignable(value, x.dtype)
@@ -278,7 +289,7 @@ def set_item(x: TracedArray, key: Any, value: Like) -> None:
         trailing = x.ndim - start - mask.ndim
         if mask.sizes == x.sizes[start : start + mask.ndim] and value.ndim <= trailing:
             # The value is the same at every place, so the shapes can stay fixed.
-            value = _fitted(value, x.sizes[x.ndim - value.ndim :])
+            value = fitted(value, x.sizes[x.ndim - value.ndim :])
             spread = mask[(..., *[None] * trailing)] if trailing else mask
             x.write(np.where(spread, value, x).read())
             return
@@ -306,77 +317,3 @@ def at(ufunc: Any, x: Like, key: Any, operand: Like = None) -> Any:
 
 
 UFUNC_METHODS["at"] = at
-
-
-@rule("nonzero")
-def nonzero(a: Like) -> tuple[TracedArray, ...]:
-    points = argwhere(a)
-    if not points.sizes[1]:
-        raise ValueError("Calling nonzero on 0d arrays is not allowed")
-    return tuple(gather(points, traced(axis), 1) for axis in range(points.sizes[1]))
-
-
-@rule("argwhere")
-def argwhere(a: Like) -> TracedArray:
-    mask = cast(a, bool)
-    return traced(op_with_sizes((None, mask.ndim), "Where", mask))
-
-
-@rule("flatnonzero")
-def flatnonzero(a: Like) -> TracedArray:
-    return nonzero(np.ravel(a))[0]
-
-
-@rule("take")
-def take(a: Like, indices: Like, axis: Any = None, out: Like = None, mode: str = "raise") -> Any:
-    a = traced(a)
-    a, axis = (np.ravel(a), 0) if axis is None else (a, one_axis(axis, a.ndim))
-    indices = traced(indices)
-    if indices.dtype.kind == "b" or 0 in indices.sizes:
-        indices = cast(indices, np.int64)
-    if mode != "raise":
-        size, wide = a.shape[axis], cast(indices, np.int64)
-        indices = {"wrap": np.remainder(wide, size), "clip": np.clip(wide, 0, size - 1)}[mode]
-    return a[(*[_ALL] * axis, indices)]
-
-
-def _along_axis(shape: tuple[int, ...], indices: Like, axis: Any) -> tuple[Any, ...]:
-    indices, axis = traced(indices), one_axis(axis, len(shape))
-    if indices.ndim != len(shape):
-        raise ValueError("`indices` and `arr` must have the same number of dimensions")
-    if indices.dtype.kind not in "iu":
-        raise IndexError("`indices` must be an integer array")
-    grids = np.ix_(*(range(1 if i == axis else size) for i, size in enumerate(shape)))
-    return (*grids[:axis], indices, *grids[axis + 1 :])
-
-
-@rule("take_along_axis")
-def take_along_axis(arr: Like, indices: Like, axis: Any = -1) -> Any:
-    arr, axis = (np.ravel(traced(arr)), 0) if axis is None else (traced(arr), axis)
-    return arr[_along_axis(arr.shape, indices, axis)]
-
-
-@rule("put_along_axis")
-def put_along_axis(arr: Like, indices: Like, values: Like, axis: int) -> None:
-    writable(arr)[_along_axis(arr.shape, indices, axis)] = values
-
-
-@rule("compress")
-def compress(condition: Like, a: Like, axis: Any = None, out: Like = None) -> Any:
-    a = traced(a)
-    a, axis = (np.ravel(a), 0) if axis is None else (a, one_axis(axis, a.ndim))
-    return gather(a, traced(np.nonzero(condition)[0]), axis)
-
-
-@rule("copyto")
-def copyto(dst: Like, src: Like, casting: str = "same_kind", where: Like = True) -> None:
-    source = cast(src, np.result_type(src, writable(dst))) if is_weak(src) else traced(src)
-    write_out(dst, _fitted(source, dst.shape), casting, where)
-
-
-@rule("fill_diagonal")
-def fill_diagonal(a: Like, val: Like) -> None:
-    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
-        raise ValueError("array must be at least 2-d, with equal sizes if it has more")
-    places = np.arange(min(a.shape))
-    writable(a)[(places,) * a.ndim] = np.resize(traced(val), len(places)) if np.ndim(val) else val

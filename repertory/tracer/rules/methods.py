@@ -10,9 +10,9 @@ from repertory.tracer.array import TracedArray, fresh, op, perhaps_view_of
 from repertory.tracer.rules.table import Like, call_function, np, unsupported, writable
 
 _SAME_AS_FUNCTION = (
-    "all any argmax argmin argpartition argsort clip cumprod cumsum diagonal dot max mean min "
-    "nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
-).split()
+    "all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean "
+    "min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
+)
 _NEEDS_VALUES = (
     "needs values, which a traced array has only when it runs. Keep it an array and return that, "
     "or move this code into an @rp.kernel"
@@ -73,13 +73,12 @@ def _one_or_many(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call_function(function, args, kwargs)
+
+
 METHODS: dict[str, Callable[..., Any]] = {
-    **{
-        name: lambda *args, _function=getattr(np, name), **kwargs: call_function(
-            _function, args, kwargs
-        )
-        for name in _SAME_AS_FUNCTION
-    },
+    **{name: _as_method(getattr(np, name)) for name in _SAME_AS_FUNCTION.split()},
     "astype": _astype,
     "compress": lambda x, condition, axis=None: np.compress(condition, x, axis),
     "conj": _conjugate,

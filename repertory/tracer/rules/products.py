@@ -13,13 +13,14 @@ from repertory.tracer.rules.shapes import reshaped
 from repertory.tracer.rules.table import (
     Like,
     axes_of,
-    call_numpy,
     np,
     op_with_sizes,
     promoted,
     renewed,
     rule,
 )
+
+_FEW_TAPS = 8
 
 
 def _strong(*values: Like) -> list[TracedArray]:
@@ -209,9 +210,11 @@ def convolve(a: Like, v: Like, mode: str = "full") -> Any:
     starts = {"full": 0, "same": (short - 1) // 2, "valid": short - 1}
     if mode not in starts:
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
-    size = {"full": long + short - 1, "same": long, "valid": long - short + 1}[mode]
-    (result,) = call_numpy("convolve", [signal, taps], [(signal.dtype, (size,))], mode=mode)
-    return result
+    if short <= _FEW_TAPS and signal.dtype.kind in "fc" and mode == "valid":
+        terms = (taps[i] * signal[short - 1 - i : long - i] for i in range(short))
+        return functools.reduce(np.add, terms)  # These fuse with their neighbours.
+    result = op("_Convolve", signal, taps, is_full=mode != "valid")
+    return result[starts[mode] : starts[mode] + long] if mode == "same" else result
 
 
 @rule("correlate")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,20 +12,17 @@ from repertory.tracer.rules.table import (
     Like,
     axes_of,
     call_function,
+    count_of,
     inexact,
     np,
     one_axis,
     op_with_sizes,
+    reduction_axes,
     require,
     rule,
     unsupported,
     vector,
 )
-
-
-def reduction_axes(x: TracedArray, axis: Any) -> tuple[int, ...]:
-    """NumPy lets a 0-d array be reduced along axis 0 or -1."""
-    return () if not x.ndim and type(axis) is int and axis in (0, -1) else axes_of(axis, x.ndim)
 
 
 def _reduce(name: str, x: TracedArray, axis: Any, keepdims: Any) -> TracedArray:
@@ -101,15 +97,6 @@ def _not_empty(x: TracedArray, axis: Any, what: str) -> TracedArray:
     if not count:
         raise ValueError(f"zero-size array to {what}")
     return x
-
-
-def count_of(x: TracedArray, axis: Any) -> Any:
-    """How many elements go into each result: an int, unless that depends on values."""
-    axes = reduction_axes(x, axis)
-    if all(x.sizes[i] is not None for i in axes):
-        return math.prod(x.sizes[i] for i in axes)
-    sizes = op_with_sizes((x.ndim,), "Shape", x, out_type=np.int64)
-    return TracedArray(np.prod(sizes[list(axes)]).read(), is_weak=True)
 
 
 def _logical(names: str, name: str, filler: bool) -> Callable[..., Any]:
@@ -213,7 +200,7 @@ def ptp(a: Like, axis: Any = None, out: Like = None, keepdims: Any = False) -> A
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
-def _log_sum_exp(a: Like, axis: Any, keepdims: Any = False) -> Any:
+def log_sum_exp(a: Like, axis: Any, keepdims: Any = False) -> Any:
     x = np.logaddexp(a, -np.inf)
     top = np.max(x, axis, keepdims=True, initial=-np.inf)
     top = op("StopGradient", np.where(np.isfinite(top), top, 0))
@@ -252,7 +239,7 @@ def reduce(
     if options.keys() - {"keepdims"} or ufunc not in ACCUMULATORS:
         return NotImplemented
     if ufunc is np.logaddexp:
-        return _log_sum_exp(a, axis, **options)
+        return log_sum_exp(a, axis, **options)
     x, axes = traced(a), reduction_axes(traced(a), axis)
     for along in axes:
         widths = [(int(i == along), 0) for i in range(x.ndim)]

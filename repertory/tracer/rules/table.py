@@ -7,6 +7,7 @@ itself, on traced arrays. It may ignore `out`, and need not mind whether its res
 from __future__ import annotations
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -14,8 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy
 
 from repertory.errors import Error, UnimplementedError
-from repertory.graph.tensors import as_dtype
-from repertory.tracer import trees
+from repertory.graph import trees
 from repertory.tracer.array import (
     TracedArray,
     cast,
@@ -39,6 +39,7 @@ class Rule(NamedTuple):
     apply: Callable[..., Any]
     out_position: int | None
     keeps_aliases: bool
+    has_gradient: bool
 
 
 RULES: dict[Callable[..., Any], Rule] = {}
@@ -59,7 +60,7 @@ def rule(names: str, *, keeps_aliases: bool = False) -> Callable[[Function], Fun
             if function := getattr(
                 operator.attrgetter(package)(np) if package else np, member, None
             ):
-                RULES[function] = Rule(name, apply, out_position, keeps_aliases)
+                RULES[function] = Rule(name, apply, out_position, keeps_aliases, True)
         return apply
 
     return decorate
@@ -177,6 +178,20 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(np.lib.array_utils.normalize_axis_tuple(axis, ndim))
 
 
+def reduction_axes(x: TracedArray, axis: Any) -> tuple[int, ...]:
+    """NumPy lets a 0-d array be reduced along axis 0 or -1."""
+    return () if not x.ndim and type(axis) is int and axis in (0, -1) else axes_of(axis, x.ndim)
+
+
+def count_of(x: TracedArray, axis: Any) -> Any:
+    """How many elements go into each result: an int, unless that depends on values."""
+    axes = reduction_axes(x, axis)
+    if all(x.sizes[i] is not None for i in axes):
+        return math.prod(x.sizes[i] for i in axes)
+    sizes = op_with_sizes((x.ndim,), "Shape", x, out_type=np.int64)
+    return TracedArray(np.prod(sizes[list(axes)]).read(), is_weak=True)
+
+
 def integers(value: Any) -> tuple[int, ...]:
     """Read a shape or the like, which may be a single number."""
     return tuple(map(operator.index, value)) if np.iterable(value) else (operator.index(value),)
@@ -200,21 +215,6 @@ def require(array: TracedArray, condition: Like, message: str) -> TracedArray:
         array.sizes, "_Require", array, traced(condition), message=message
     )
     return checked
-
-
-def call_numpy(
-    name: str, arrays: Sequence[TracedArray], results: Sequence[tuple[Any, Any]], **options: Any
-) -> list[TracedArray]:
-    """Have NumPy's own function run. It has no gradient. `results` are dtypes and shapes."""
-    values = active_trace().add(
-        "_NumPy",
-        [array.read() for array in arrays],
-        function=name,
-        options=tuple(options.items()),
-        Tout=tuple(as_dtype(dtype) for dtype, _ in results),
-        shapes=tuple(tuple(shape) for _, shape in results),
-    )
-    return [with_sizes(wrap(v), shape) for v, (_, shape) in zip(values, results, strict=True)]
 
 
 def inexact(value: Like) -> TracedArray:

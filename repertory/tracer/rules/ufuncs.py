@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from repertory.graph.tensors import BOOL, STRING
-from repertory.kernels.numpy_calls import STEP_UFUNCS, SmoothUfunc
+from repertory.kernels.numpy_calls import SMOOTH_UFUNCS, STEP_UFUNCS
 from repertory.tracer.array import (
     PYTHON_NUMBERS,
     TracedArray,
@@ -154,7 +154,7 @@ SCIPY_WAYS: dict[str, str | Callable[..., Any]] = {
     "xlog1py": lambda x, y: np.where(np.isnan(y), y, elementwise("Xlog1py", x, y)),
     "xlogy": lambda x, y: np.where(np.isnan(y), y, elementwise("Xlogy", x, y)),
 }
-"""Ufuncs of `scipy.special`, for real floats."""
+"""The ufuncs of `scipy.special` that have ops, for real floats. SciPy itself runs the rest."""
 
 
 def numpy_ufuncs() -> list[Any]:
@@ -166,7 +166,7 @@ def numpy_ufuncs() -> list[Any]:
 def has_gradient(ufunc: Any) -> bool:
     name = ufunc.__name__
     is_exact = not any("d" in types.partition("->")[2] for types in ufunc.types)
-    return is_exact or name in _WAYS or name in STEP_UFUNCS or name in SmoothUfunc.functions
+    return is_exact or name in _WAYS or name in STEP_UFUNCS or name in SMOOTH_UFUNCS
 
 
 def _is_from(module: Any, ufunc: Any) -> bool:
@@ -185,7 +185,7 @@ def call(
     **others: Any,
 ) -> Any:
     name = ufunc.__name__
-    is_scipys = name in SCIPY_WAYS and _is_from(sys.modules.get("scipy.special"), ufunc)
+    is_scipys = not _is_from(np, ufunc) and _is_from(sys.modules.get("scipy.special"), ufunc)
     if not (is_scipys or _is_from(np, ufunc)):
         return NotImplemented
     if where is not True and out is None:
@@ -247,10 +247,10 @@ def _for_comparing_with_an_int(inputs: Any, loop: Any) -> list[TracedArray]:
 def checked_cast(value: Like, dtype: Any) -> TracedArray:
     """`cast`, except that a Python int has to fit."""
     result = cast(value, dtype)
-    if is_traced(value) and value.is_weak and value.dtype.kind == "i" and dtype.kind in "iu":
-        if dtype.kind == "u" or dtype.itemsize < 4:
-            fits = (traced(value) >= np.iinfo(dtype).min) & (traced(value) <= np.iinfo(dtype).max)
-            return require(result, fits, f"Python integer out of bounds for {dtype}")
+    is_int = is_traced(value) and value.is_weak and value.dtype.kind == "i"
+    if is_int and dtype.kind in "iu" and dtype != np.int64:
+        fits = (traced(value) >= np.iinfo(dtype).min) & (traced(value) <= np.iinfo(dtype).max)
+        return require(result, fits, f"Python integer out of bounds for {dtype}")
     return result
 
 
@@ -258,23 +258,22 @@ def _apply(ufunc: Any, inputs: list[TracedArray], is_scipys: bool) -> list[Any]:
     name, dtype = ufunc.__name__, inputs[0].dtype
     way: Any = None
     if is_scipys:
-        if dtype.kind != "f":
-            raise unsupported(f"scipy.special.{name} of {dtype}")
-        way = SCIPY_WAYS[name]
+        way = SCIPY_WAYS.get(name) if dtype.kind == "f" else None
     elif all(x.dtype == dtype for x in inputs):
         way = next((w for kinds, w in _WAYS.get(name, {}).items() if dtype.kind in kinds), None)
     if way is None:
-        return _run_by_numpy(ufunc, inputs)
+        return _run_as_it_is(ufunc, inputs, "scipy.special" if is_scipys else "numpy")
     result = elementwise(way, *inputs) if type(way) is str else way(*inputs)
     return list(result) if type(result) is tuple else [result]
 
 
-def _run_by_numpy(ufunc: Any, inputs: list[TracedArray]) -> list[Any]:
+def _run_as_it_is(ufunc: Any, inputs: list[TracedArray], module: str) -> list[Any]:
     name = ufunc.__name__
     sizes = broadcast_sizes(*(x.sizes for x in inputs))
     dtypes = ufunc.resolve_dtypes((*(x.dtype for x in inputs), *[None] * ufunc.nout))[ufunc.nin :]
-    kind = "_SmoothUfunc" if name in SmoothUfunc.functions else "_Ufunc"
-    results = [with_sizes(x, sizes) for x in op(kind, inputs, function=name, Tout=dtypes)]
+    kind = "_SmoothUfunc" if name in SMOOTH_UFUNCS else "_Ufunc"
+    results = op(kind, inputs, module=module, function=name, Tout=dtypes)
+    results = [with_sizes(x, sizes) for x in results]
     return [elementwise("StopGradient", x) for x in results] if name in STEP_UFUNCS else results
 
 

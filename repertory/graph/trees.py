@@ -42,6 +42,10 @@ def is_dataclass(kind: type) -> bool:
     return hasattr(kind, "__dataclass_fields__")
 
 
+def is_named(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
 def is_frozen(kind: Any) -> bool:
     return is_dataclass(kind) and kind.__dataclass_params__.frozen
 
@@ -60,6 +64,13 @@ def _is_field(instance: Any, name: str) -> bool:
     return bool(instance.__dataclass_fields__[name]._field_type.name == "_FIELD")
 
 
+def branch(
+    kind: type, children: tuple[Structure, ...], labels: tuple[Any, ...], factory: Any = None
+) -> Branch:
+    exact = None if set(map(type, labels)) <= {str} else exact_key(labels)
+    return Branch(kind, children, labels, exact, factory)
+
+
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
     return leaves, _flatten(tree, leaves, 0)
@@ -67,13 +78,11 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
     kind = type(tree)
-    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+    if kind is tuple or kind is list or is_named(kind):
         return Branch(kind, _flatten_all(tree, leaves, depth))
     if kind in DICTS:
-        keys = tuple(tree)
-        exact = None if all([type(key) is str for key in keys]) else exact_key(keys)
         children = _flatten_all(tree.values(), leaves, depth)
-        return Branch(kind, children, keys, exact, getattr(tree, "default_factory", None))
+        return branch(kind, children, tuple(tree), getattr(tree, "default_factory", None))
     if is_dataclass(kind):
         fields = attributes(tree)
         return Branch(kind, _flatten_all(fields.values(), leaves, depth), tuple(fields))
@@ -154,3 +163,11 @@ def reorder_like(tree: Any, model: Structure) -> Any:
         return tree
     items = [tree[key] for key in model.labels] if model.labels else tree
     return assemble(model, list(map(reorder_like, items, model.children)))
+
+
+def is_alike(one: Structure, other: Structure) -> bool:
+    """Whether they are equal, but for their containers' types."""
+    if one is None or other is None:
+        return one is other
+    is_same_size = one.labels == other.labels and len(one.children) == len(other.children)
+    return is_same_size and all(map(is_alike, one.children, other.children))

@@ -1,0 +1,114 @@
+"""What libraries' functions become when code is widened: they look for traced arrays anywhere."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from repertory.tracer.array import fresh, holds_traced, traced
+from repertory.tracer.trace import current_trace
+
+CAPTURED = (
+    "writing to an array from outside the function would not happen when the trace runs. Write to "
+    "a .copy() and return that, or keep it in an rp.Variable"
+)
+_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "math", "scipy", "scipy.special", "scipy.stats")
+
+
+def _find(path: str) -> Any:
+    """A module that is imported already, or something in one."""
+    if (module := sys.modules.get(path)) is not None or "." not in path:
+        return module
+    owner, _, name = path.rpartition(".")
+    return getattr(_find(owner), name, None)
+
+
+def has_routes(value: Any) -> bool:
+    if type(value) is types.ModuleType:
+        return value.__name__ in _MODULES
+    return type(value).__name__ == "norm_gen" and value is _find("scipy.stats.norm")
+
+
+def routed(value: Any) -> Any:
+    from repertory.tracer.rules.borrowed import STAND_INS
+    from repertory.tracer.rules.table import RULES
+
+    if not (inspect.isroutine(value) or type(value) in (np.ufunc, type(np.sum))):
+        return value
+    name = getattr(value, "__name__", "")
+    for path in STAND_INS:
+        if path.endswith(f".{name}") and _find(path) == value:
+            return Routed(value, path)
+    is_numpys = type(value) is not types.MethodType and value in RULES
+    return Routed(value) if is_numpys or type(value) is np.ufunc else value
+
+
+class Routed:
+    def __init__(self, function: Any, stand_in: str = "") -> None:
+        self._function = function
+        self._stand_in = stand_in
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._function == (other._function if type(other) is Routed else other))
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        from repertory.tracer.rules.borrowed import STAND_INS
+        from repertory.tracer.rules.table import call_function
+
+        function = self._function
+        if current_trace() is None:
+            return function(*args, **kwargs)
+        if not holds_traced([args, list(kwargs.values())]):
+            return self._on_plain_values(args, kwargs)
+        if self._stand_in:
+            if _fits(STAND_INS[self._stand_in], args, kwargs):
+                return STAND_INS[self._stand_in](*args, **kwargs)
+            return function(*args, **kwargs)
+        if type(function) is np.ufunc:
+            inputs = [traced(x) if type(x) in (list, tuple) else x for x in args]
+            return function(*inputs, **kwargs)
+        kwargs.pop("like", None)
+        return call_function(function, _with_first_as_array(function, args), kwargs)
+
+    def _on_plain_values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A new array is a traced one, so that traced values can be written into it."""
+        function = self._function
+        if function in (np.empty, np.empty_like):  # Two traces have to agree.
+            function = np.zeros if function is np.empty else np.zeros_like
+        result = function(*args, **kwargs)
+        if type(result) is not np.ndarray or result.dtype.kind not in "biufc":
+            return result
+        given = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray)]
+        if any(np.may_share_memory(result, x) for x in given):
+            return result
+        return fresh(traced(result), in_c_order=result.flags.c_contiguous)
+
+
+def _fits(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _with_first_as_array(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A rule may take it for granted that a lone array is one, as NumPy's dispatch ensures."""
+    from repertory.tracer.rules.table import RULES
+
+    first = RULES[function].apply.__code__.co_varnames[:1]
+    is_list = args and type(args[0]) in (list, tuple) and holds_traced(args[0])
+    return (traced(args[0]), *args[1:]) if is_list and first[0] in _ARRAY_NAMES else args
+
+
+_ARRAY_NAMES = ("a", "x", "m", "arr", "ary", "val")

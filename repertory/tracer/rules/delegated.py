@@ -1,0 +1,119 @@
+"""Functions that NumPy itself runs, as one node with no gradient.
+
+NumPy also says what their results are like, when it is given made-up arrays.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from repertory.graph import trees
+from repertory.graph.attrs import normalize_attr
+from repertory.graph.tensors import as_dtype
+from repertory.kernels.numpy_calls import NUMPY_FUNCTIONS, SIZED_BY_VALUES, numpy_function
+from repertory.tracer.array import TracedArray, holds_traced, op, traced, with_sizes
+from repertory.tracer.rules.table import RULES, Rule, np, unsupported
+
+_NEEDS_ITS_VALUE = ("bins", "range", "axis", "deg", "kth", "minlength", "shape", "dims", "count")
+_SAMPLE_SIZES = (5, 7)  # Stand-ins for a size that depends on values.
+
+
+def delegate(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Arrays, and lists that hold traced ones, are the node's inputs. The rest are its attrs."""
+    if kwargs.get("out") is not None or kwargs.get("overwrite_input"):
+        raise unsupported(f"np.{name} with out= or overwrite_input=", "Use its result")
+    inputs: dict[int | str, TracedArray] = {}
+    options: dict[int | str, Any] = {}
+    for place, given in [*enumerate(args), *kwargs.items()]:
+        if _is_input(name, place, given):
+            inputs[place] = traced(given)
+        else:
+            options[place] = normalize_attr(trees.map_leaves(_known, given))
+    is_static = all(x.is_static for x in inputs.values())
+    samples = [
+        trees.flatten(_run_on_samples(name, inputs, options, size))
+        for size in _SAMPLE_SIZES[: 1 if is_static else 2]
+    ]
+    leaves, structure = samples[0]
+    shapes = [
+        _common_shape([np.shape(sample[0][position]) for sample in samples])
+        for position in range(len(leaves))
+    ]
+    if name in SIZED_BY_VALUES:
+        shapes = _sized_by_values(shapes, options.get("axis"))
+    elif name == "linalg.lstsq" or (name == "polyfit" and len(shapes) > 2):
+        shapes[1] = (None,)  # There are no residuals if the rank is too low.
+    results = op(
+        "_NumPy",
+        list(inputs.values()),
+        function=name,
+        places=tuple(inputs),
+        options=tuple(options.items()),
+        Tout=tuple(as_dtype(np.asarray(leaf).dtype) for leaf in leaves),
+        shapes=tuple(shapes),
+    )
+    for result, shape, leaf in zip(results, shapes, leaves, strict=True):
+        with_sizes(result, shape).is_scalar = not isinstance(leaf, np.ndarray)
+    return trees.unflatten(structure, results)
+
+
+def _is_input(name: str, place: int | str, given: Any) -> bool:
+    if not (holds_traced(given) or isinstance(given, np.ndarray)):
+        return False
+    if place not in _NEEDS_ITS_VALUE and place not in NUMPY_FUNCTIONS[name]:
+        return True
+    is_bins = name.startswith("histogram") and place in ("bins", NUMPY_FUNCTIONS[name][0])
+    return is_bins and type(given) not in (list, tuple) and given.ndim == 1
+
+
+def _known(leaf: Any) -> Any:
+    if type(leaf) is not TracedArray:
+        return leaf
+    return leaf.known("this argument decides the result's shape, so it cannot be traced")
+
+
+def _run_on_samples(name: str, inputs: dict[Any, TracedArray], options: Any, size: int) -> Any:
+    if name.startswith("histogram") and str in map(type, options.values()):
+        raise unsupported(f"np.{name} that chooses its bins", "Give their number")
+    given = options | {place: _sample(name, x, size) for place, x in inputs.items()}
+    with warnings.catch_warnings(action="ignore"):
+        return numpy_function(name)(given)
+
+
+def _sample(name: str, x: TracedArray, unknown_size: int) -> Any:
+    """Integers may be indices, and floats may be probabilities or have to increase."""
+    if (constant := x.read().constant) is not None:
+        return constant
+    shape = [unknown_size if size is None else size for size in x.sizes]
+    if x.dtype.kind not in "fc" and not name.startswith(("poly", "linalg")):
+        return np.zeros(shape, x.dtype)
+    ramp = np.linspace(0.25, 0.75, np.prod(shape, dtype=int)).reshape(shape)
+    return (ramp if x.dtype.kind in "fc" else ramp * 100).astype(x.dtype)
+
+
+def _common_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int | None, ...]:
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+
+
+def _sized_by_values(shapes: list[Any], axis: Any) -> list[Any]:
+    """Further results are vectors, or else have the input's shape."""
+    first, *others = shapes
+    along = (axis or 0) % len(first)
+    first = tuple(None if position == along else size for position, size in enumerate(first))
+    return [first, *[(None,) if len(shape) == 1 else shape for shape in others]]
+
+
+def _register(name: str) -> None:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        if name == "unique" and len(args) > 4:
+            args, kwargs = args[:4], {"axis": args[4], **kwargs}
+        return delegate(name, *args, **kwargs)
+
+    # Another rule takes its place where there is a way with a gradient.
+    RULES.setdefault(numpy_function(name).function, Rule(name, apply, None, False, False))
+
+
+for _name in NUMPY_FUNCTIONS:
+    _register(_name)

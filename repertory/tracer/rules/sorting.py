@@ -1,0 +1,138 @@
+"""Sorting, order statistics and counting."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from repertory.tracer.array import TracedArray, cast, holds_traced, is_weak, traced
+from repertory.tracer.rules.delegated import delegate
+from repertory.tracer.rules.table import (
+    Like,
+    axes_of,
+    inexact,
+    np,
+    one_axis,
+    op_with_sizes,
+    require,
+    rule,
+)
+
+
+def _along(name: str, a: Like, axis: Any) -> Any:
+    x = np.ravel(traced(a)) if axis is None else traced(a)
+    return op_with_sizes(x.sizes, name, x, axis=one_axis(axis or 0, x.ndim))
+
+
+@rule("sort")
+def sort(a: Like, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    return _along("_Sort", a, axis)
+
+
+@rule("argsort")
+def argsort(a: Like, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    if stable or kind in ("stable", "mergesort"):
+        return _along("_ArgSort", np.atleast_1d(a) if not a.ndim else a, axis)
+    return delegate("argsort", a, axis, kind)  # Only NumPy knows how it orders ties.
+
+
+def _sorted_rows(x: TracedArray, axes: tuple[int, ...]) -> Any:
+    """The axes to reduce, as one last axis."""
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    moved = np.moveaxis(x, axes, range(len(kept), x.ndim))
+    return np.sort(moved.reshape(*kept, math.prod(x.shape[axis] for axis in axes)))
+
+
+def _with_nans(result: Like, rows: TracedArray) -> Any:
+    last = rows[..., -1]
+    return np.where(np.isnan(last), last, result)[()] if rows.dtype.kind == "f" else result
+
+
+def _is_plain_case(x: TracedArray) -> bool:
+    return x.is_static and x.size > 0 and x.dtype.kind in "iuf"
+
+
+@rule("median")
+def median(a: Like, axis: Any = None, out: Like = None, *, keepdims: bool = False) -> Any:
+    if not _is_plain_case(x := traced(a)):
+        return delegate("median", x, axis, keepdims=keepdims)
+    axes = axes_of(axis, x.ndim)
+    rows = _sorted_rows(x, axes)
+    count = rows.shape[-1]
+    result = _with_nans(np.mean(rows[..., (count - 1) // 2 : count // 2 + 1], -1), rows)
+    return np.expand_dims(result, axes) if keepdims else result
+
+
+def _order_statistic(name: str, whole: int) -> None:
+    @rule(name)
+    def statistic(
+        a: Like, q: Like, axis: Any = None, *, keepdims: bool = False, **options: Any
+    ) -> Any:
+        x = traced(a)
+        is_fixed = not holds_traced(q) and np.ndim(q) < 2 and np.size(q) > 0
+        if options not in ({}, {"method": "linear"}) or not (is_fixed and _is_plain_case(x)):
+            if is_weak(q) and holds_traced(q):  # As a tensor it would not be weak.
+                q = cast(q, inexact(x).dtype)
+            return delegate(name, x, q, axis, keepdims=keepdims, **options)
+        dtype = getattr(np, name)(np.zeros(1, x.dtype), q).dtype
+        axes = axes_of(axis, x.ndim)
+        rows = _sorted_rows(x, axes)
+        last = rows.shape[-1] - 1
+        picks = [_between(rows, last * (float(part) / whole), dtype) for part in np.ravel(q)]
+        picks = [np.expand_dims(pick, axes) if keepdims else pick for pick in picks]
+        return np.stack(picks) if np.ndim(q) else picks[0]
+
+
+def _between(rows: TracedArray, place: float, dtype: Any) -> Any:
+    below, share = int(place), place % 1
+    low, high = (cast(rows[..., min(i, rows.shape[-1] - 1)], dtype) for i in (below, below + 1))
+    gap = high - low
+    return cast(
+        _with_nans(low + gap * share if share < 0.5 else high - gap * (1 - share), rows), dtype
+    )
+
+
+_order_statistic("quantile", 1)
+_order_statistic("percentile", 100)
+
+
+@rule("bincount")
+def bincount(x: Like, /, weights: Like = None, minlength: int = 0) -> Any:
+    """With `minlength` the result has that size, so that the code after it can know its shape."""
+    labels, size = traced(x), operator.index(minlength)
+    if size <= 0 or labels.ndim != 1 or labels.dtype.kind not in "biu":
+        return delegate("bincount", labels, weights, size)
+    labels = cast(labels, np.int64)
+    labels = require(
+        labels,
+        (labels >= 0) & (labels < size),
+        f"np.bincount is traced for values from 0 to below its minlength, {size}. Make that "
+        "larger, or leave it out",
+    )
+    if weights is not None and traced(weights).sizes != labels.sizes:
+        raise ValueError("The weights and list don't have the same length.")
+    amounts = np.ones_like(labels) if weights is None else cast(weights, np.float64)
+    return op_with_sizes((size,), "UnsortedSegmentSum", amounts, labels, size)
+
+
+@rule("interp")
+def interp(
+    x: Like, xp: Like, fp: Like, left: Like = None, right: Like = None, period: Like = None
+) -> Any:
+    knots, values = traced(xp), traced(fp)
+    is_plain_case = knots.is_static and knots.ndim == 1 and knots.sizes == values.sizes
+    if period is not None or values.dtype.kind == "c" or not is_plain_case or len(knots) < 2:
+        return delegate("interp", x, knots, values, left, right, period)
+    x, knots, values = (cast(array, np.float64) for array in (x, knots, values))
+    before = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
+    slope = (np.diff(values) / np.diff(knots))[before]
+    inside = slope * (x - knots[before]) + values[before]
+    # With an infinite value at one end, NumPy tries from the other.
+    inside = np.where(
+        np.isnan(inside), slope * (x - knots[before + 1]) + values[before + 1], inside
+    )
+    is_level = np.isnan(inside) & (values[before] == values[before + 1]) & ~np.isnan(x)
+    inside = np.where(is_level | (x == knots[before]), values[before], inside)
+    ends = [values[0] if left is None else left, values[-1] if right is None else right, values[-1]]
+    return np.select([x < knots[0], x > knots[-1], x == knots[-1]], ends, inside)[()]
