@@ -17,7 +17,7 @@ from repertory.actors.job import Job, Status
 from repertory.actors.messages import ASSIGN_VARIABLE, READ_VARIABLES
 from repertory.actors.observers import observer_for
 from repertory.actors.plans import OVERRUN_SECONDS, signature_of
-from repertory.actors.scheduling import SLICE_SECONDS, ComputeThread, InlineBudget
+from repertory.actors.scheduling import SLICE_SECONDS, ComputeThread, InlineBudget, quiet_context
 from repertory.actors.variable_store import VariableStore, assign_variable, read_variables
 from repertory.errors import NotFoundError
 from repertory.graph.running import RunContext
@@ -64,6 +64,7 @@ class DeviceActor(Endpoint):
         self.items: dict[int, Item] = {}
         self._router = router
         self._budget = budget or InlineBudget(loop)
+        self._inline = quiet_context()  # Its own, as an inline run may start one elsewhere.
         self._variables = VariableStore()
         short_name = name.rpartition("/device:")[2]
         self._builder = Lane(f"repertory-build-{short_name}")
@@ -88,10 +89,10 @@ class DeviceActor(Endpoint):
         if plan.code.is_contextual:
             context = RunContext()
             context.variables = self._variables.snapshot(keys)
-            results = budget.context.run(direct, context, *args)
+            results = self._inline.run(direct, context, *args)
             self._variables.commit(context.writes)
         else:
-            results = budget.context.run(direct, None, *args)
+            results = self._inline.run(direct, None, *args)
         seconds = perf_counter() - began
         budget.left -= seconds + _DIRECT_OVERHEAD_SECONDS
         if seconds > OVERRUN_SECONDS:
@@ -252,7 +253,7 @@ class DeviceActor(Endpoint):
             job.put_down()
             self._budget.defer(lambda: self._resume(self._schedule, job))
         else:
-            status = self._budget.context.run(job.advance, SLICE_SECONDS)
+            status = self._inline.run(job.advance, SLICE_SECONDS)
             self._budget.left -= job.seconds + _INLINE_OVERHEAD_SECONDS
             self._after_slice(job, status)
 

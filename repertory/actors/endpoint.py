@@ -34,6 +34,10 @@ class Endpoint(Actor):
         self.completed = 0
         self.latencies: collections.deque[float] = collections.deque(maxlen=1024)
 
+    def express(self, router: Any, entry: Any) -> Any:
+        """What takes small calls of a handle past the router's mailbox, if anything does."""
+        return None
+
     def holds(self, cell: Cell) -> bool:
         """False if a variable that was placed here has been lost."""
         return True

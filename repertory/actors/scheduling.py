@@ -94,7 +94,6 @@ class InlineBudget:
 
     def __init__(self, loop: Loop) -> None:
         self.left = INLINE_BUDGET_SECONDS
-        self.context = quiet_context()
         self._loop = loop
         self._deferred: collections.deque[Callable[[], None]] = collections.deque()
         self._renewals = 0

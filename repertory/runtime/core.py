@@ -99,9 +99,12 @@ class Runtime(RuntimeInterface):
         key: Any
         if type(fn) is Handle:
             function, key = fn.function if target is None else None, fn
+        elif target is None:
+            function, key = fn, self._token
+        elif type(target) is Pool:
+            function, key = fn, None
         else:
-            function = fn if type(target) is str or target is None else None
-            key = self._token if target is None else (self._token, target)
+            function, key = fn if type(target) is str else None, (self._token, target)
         if (
             hasattr(function, "only_concrete")
             and self._profile is None
@@ -111,6 +114,8 @@ class Runtime(RuntimeInterface):
             and (bound := function.lookup(args, kwargs)) is not None
         ):
             concrete, tensors = bound
+            if key is None:
+                key = (self._token, self._dispatcher.pick(target, concrete).name)
             if (route := concrete.routes.get(key)) is not None and route.router is self._router:
                 # A function that is quicker than a thread hop runs here and now, with no messages.
                 item = route.item
@@ -119,6 +124,9 @@ class Runtime(RuntimeInterface):
                     and (results := route.device.run_direct(item, tensors, True)) is not None
                 ):
                     return concrete.pack(results)
+                express = route.express if cancellation_manager is None else None
+                if express and (ticket := express.start(tensors, self._in_flight)):
+                    return concrete.pack(await ticket.wait())
                 call = self._begin(fn, None, cancellation_manager, None)
                 self._dispatcher.forward(call, concrete, route, tensors)
                 return await call.wait_or_cancel()
@@ -162,8 +170,7 @@ class Runtime(RuntimeInterface):
         options: InstantiateOptions | None = None,
     ) -> Handle:
         """Return a counted handle. Equal functions, attrs and options give the same one."""
-        self._require_usable()
-        await self._loop.checkpoint_if_cancelled()
+        await self._enter()
         dispatcher, options = self._dispatcher, options or InstantiateOptions()
         dispatcher.named.forget_edited()
         function: FunctionObject | None = None
@@ -203,8 +210,7 @@ class Runtime(RuntimeInterface):
 
     async def read(self, tree: Any) -> Any:
         """Return `tree` with each Variable replaced by a copy of its value."""
-        self._require_usable()
-        await self._loop.checkpoint_if_cancelled()
+        await self._enter()
         leaves, structure = trees.flatten(tree)
         cells = [leaf.cell for leaf in leaves if _is_variable(leaf)]
         values = iter(await self._dispatcher.placement.read(cells))
@@ -214,8 +220,7 @@ class Runtime(RuntimeInterface):
 
     async def assign(self, variable: Variable, value: Any) -> None:
         """Give a Variable a copy of `value`, after the writers that are ahead."""
-        self._require_usable()
-        await self._loop.checkpoint_if_cancelled()
+        await self._enter()
         if not _is_variable(variable):
             raise InvalidArgumentError(f"Only a Variable can be assigned, not {variable!r:.80}")
         (copy,) = await self._dispatcher.copies(Call(self._loop), [variable.checked(value)])
@@ -303,6 +308,12 @@ class Runtime(RuntimeInterface):
         self._in_flight.add(call)
         call.when_stopped(self._in_flight.discard)
         return call
+
+    async def _enter(self) -> None:
+        """A method that may have nothing to wait for still yields, or polling it would starve."""
+        self._require_usable()
+        await self._loop.checkpoint()
+        self._require_usable()
 
     def _require_usable(self) -> None:
         if self._refusal:

@@ -119,7 +119,7 @@ class Dispatcher:
                 tensors = await self.copies(call, tensors)
             if type(target) is Pool and type(fn) is not Handle:
                 # The choice counts at once, or all first calls would make the same one.
-                pinned = self._pick(target, concrete)
+                pinned = self.pick(target, concrete)
                 pinned.add_load(1)
                 target = pinned.name
             key = self._key(fn, target)
@@ -189,8 +189,8 @@ class Dispatcher:
                 )
         return fn
 
-    def _pick(self, pool: Pool, concrete: ConcreteFunction) -> Member:
-        member = self.placement.followed_device(concrete.variables)
+    def pick(self, pool: Any, concrete: ConcreteFunction) -> Member:
+        member = self.placement.followed_device(concrete.variables) if concrete.variables else None
         if member is None or member.name not in pool.devices:
             member = pool.pick()
         if self._router.directory.members.get(member.name) is not member:

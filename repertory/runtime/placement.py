@@ -77,7 +77,7 @@ class Placement:
 
     async def bring_home(self) -> None:
         """Fetch the values that other processes hold, so that they outlive the runtime."""
-        for cell in [cell for cell in self._placed if cell.value is None]:
+        for cell in [cell for cell in self._placed if cell.stored is None]:
             try:
                 (value,) = await self.read([cell])
             except Error as error:

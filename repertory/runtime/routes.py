@@ -21,7 +21,7 @@ from repertory.tracer.function_object import ConcreteFunction, FunctionObject
 class Route:
     """Where a concrete function is instantiated. `item` is set if that is one local device."""
 
-    __slots__ = ("device", "handle", "item", "router")
+    __slots__ = ("device", "express", "handle", "item", "router")
 
     def __init__(self, handle: Handle, router: Router) -> None:
         self.handle = handle
@@ -29,6 +29,7 @@ class Route:
         self.device: Any = router.directory.members[handle.device].endpoint
         self.item: Item | None = None
         entry = router.table.find(handle)
+        self.express = None if entry.is_multi_device else self.device.express(router, entry)
         if isinstance(self.device, DeviceActor) and not entry.is_multi_device:
             self.item = self.device.items[entry.parts[0].item]
 
