@@ -38,6 +38,7 @@ INLINE_BYTES = 64 << 10
 PATIENCE = 1 << 20
 _WORK_PER_ITEM = 4096
 _WORK_PER_STRING = 512
+_FEW_TENSORS = PATIENCE // _WORK_PER_ITEM
 _ALWAYS_INLINE_BYTES = 256
 _ALWAYS_COPIED_BYTES = 256 << 10
 
@@ -57,6 +58,39 @@ T = TypeVar("T")
 
 class TooSlow(Exception):
     """The work is more than the event loop should do. Start again on a thread, with no limit."""
+
+
+def pack_small(tensors: Sequence[Tensor]) -> tuple[Packed, int] | None:
+    """What a `Packer` would give, and the size, if they are all numbers and fit in an envelope."""
+    packed, size = [], 0
+    for tensor in tensors:
+        if (code := _PLAIN_CODES.get(tensor.dtype)) is None:
+            return None
+        size += tensor.nbytes
+        if size > INLINE_BYTES:
+            return None
+        packed.append((code, tensor.shape, tensor.tobytes()))
+    return (packed, size) if len(packed) <= _FEW_TENSORS else None
+
+
+def unpack_small(packed: Packed, is_owner: bool) -> list[Tensor] | None:
+    """What an `Unpacker` would give, if `pack_small` made it. Bad input raises a MALFORMED."""
+    if len(packed) > _FEW_TENSORS:
+        return None
+    tensors = []
+    for code, shape, data in packed:
+        if (dtype := _PLAIN_DTYPES.get(code)) is None or type(data) is not bytes:
+            return None
+        array = _inline_array(dtype, shape, data)
+        tensors.append(array.copy() if is_owner else array)
+    return tensors
+
+
+def _inline_array(dtype: DType, shape: Any, data: bytes) -> Array:
+    array = np.ndarray(shape, dtype, data)
+    if not array.nbytes == len(data) <= INLINE_BYTES or array.shape != shape:
+        raise ValueError("its shape does not match its data")
+    return array
 
 
 class _Metered:
@@ -208,16 +242,13 @@ class Unpacker(_Metered):
 
     def _array(self, dtype: DType, shape: Any, data: Any) -> Array:
         self._spend(_WORK_PER_ITEM)
-        if type(data) is bytes and len(data) <= INLINE_BYTES:
-            array = np.ndarray(shape, dtype, data)
-            is_whole = array.nbytes == len(data)
-        elif type(data) is int and self._body is not None and data >= 0:
-            array = np.ndarray(shape, dtype, self._body.data, data)
-            self._unclaimed -= array.nbytes  # Or a small body could be named many times over.
-            is_whole = self._unclaimed >= 0 and array.flags.aligned
-        else:
+        if type(data) is bytes:
+            return _inline_array(dtype, shape, data)
+        if type(data) is not int or self._body is None or data < 0:
             raise ValueError("it has no data")
-        if not is_whole or array.shape != shape:
+        array = np.ndarray(shape, dtype, self._body.data, data)
+        self._unclaimed -= array.nbytes  # Or a small body could be named many times over.
+        if self._unclaimed < 0 or not array.flags.aligned or array.shape != shape:
             raise ValueError("its shape does not match its data")
         return array
 

@@ -34,6 +34,9 @@ class Receiver(Protocol):
     def receive(self, message: Message, body: Bytes | None) -> None:
         """An `Error` raised here ends the channel."""
 
+    def caught_up(self) -> bool:
+        """Called after each batch of messages. True means that another is expected at once."""
+
     def lost(self, error: Error) -> None:
         """Called once, unless the channel is closed first."""
 
@@ -77,7 +80,8 @@ class Channel:
             self._lender = Lender(descriptors, functools.partial(self._control, wire.FORGET))
             give_back = functools.partial(loop.post, self._control, wire.RETURN)
             self._borrower = Borrower(descriptors, give_back)
-        self._stream = Stream(loop, sock, wire.Decoder(self), self._lost)
+        self._stream = Stream(loop, sock, wire.Decoder(self), receiver.caught_up, self._lost)
+        self.spin = self._stream.spin
 
     # Sending.
 
@@ -280,19 +284,23 @@ class Channel:
 
     # Living and ending.
 
-    def keep_alive(self, interval: float, timeout: float, silent: float = 0.0) -> None:
+    def keep_alive(
+        self, interval: float, timeout: float, is_patient: bool = False, silent: float = 0.0
+    ) -> None:
         """Ping the peer, and give it up after `timeout` seconds without a byte from it.
 
-        Beats are counted, not the clock, so our own pauses are never blamed on the peer.
+        Beats are counted, not the clock, so our own pauses are never blamed on the peer. With
+        `is_patient`, nor are its own, for as long as its machine acknowledges the pings.
         """
-        silent = 0.0 if self._stream.has_heard else silent + interval
+        is_there = self._stream.has_heard or (is_patient and self._stream.is_acknowledged())
+        silent = 0.0 if is_there else silent + interval
         self._stream.has_heard = False
         if silent >= timeout:
             self._stream.fail(UnavailableError(f"The peer was silent for {timeout:g} seconds"))
         elif not self._stream.is_closed:
             self._control(wire.PING)
             self._heartbeat = self._loop.call_later(
-                interval, self.keep_alive, interval, timeout, silent
+                interval, self.keep_alive, interval, timeout, is_patient, silent
             )
 
     def fail(self, error: Error) -> None:

@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import os
+import select
 import socket
 import ssl
+import struct
+import sys
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 from typing import TypeVar
 
 from repertory.errors import Error, InternalError, UnavailableError
 from repertory.mailbox.loop import Loop, logger
 from repertory.mailbox.wire import MAX_FRAME_BYTES, PREAMBLE, Decoder
+from repertory.mailbox.wire_spin import Spinner
 from repertory.mailbox.wire_watch import watch
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TLS_RECORD_BYTES = 16 << 10
 _BATCH = 16  # Small enough that the peer works on one batch while we make the next.
+_LINGER_SECONDS = 0.001
+_TCP_INFO = struct.Struct("3xB20xI")  # Linux's count of unanswered probes, and of such segments.
 
 Socket = TypeVar("Socket", bound=socket.socket)
 _unshared: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class HangUp(UnavailableError):
+    """The connection was ended from the other side."""
 
 
 def close_in_forks(sock: Socket) -> Socket:
@@ -42,7 +53,12 @@ class Stream:
     """The one reader and the one writer of a socket. No callback does more than a frame's work."""
 
     def __init__(
-        self, loop: Loop, sock: socket.socket, decoder: Decoder, on_lost: Callable[[Error], None]
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        decoder: Decoder,
+        expects_more: Callable[[], bool],
+        on_lost: Callable[[Error], None],
     ) -> None:
         sock.setblocking(False)
         self.is_closed = False
@@ -54,14 +70,19 @@ class Stream:
         self._socket = close_in_forks(sock)
         self._is_tls = isinstance(sock, ssl.SSLSocket)
         self._decoder = decoder
+        self._expects_more = expects_more
         self._on_lost = on_lost
+        poller = select.poll()
+        poller.register(sock, select.POLLIN)
+        self._poll = poller.poll
+        self._spinner = Spinner()
         self._unsent = bytearray(PREAMBLE)
         self._batched = 0
         self._is_reading = False
         self._is_flush_posted = False
         self._is_waiting = False
         self._watch = watch(loop, sock.fileno())
-        self._watch.when_readable(self._read)
+        self._watch.when_readable(self._readable)
         self.flush_soon()
 
     def append(self, header: bytes, payload: bytes | memoryview = b"") -> None:
@@ -116,6 +137,32 @@ class Stream:
             unsent.clear()
             self.refill = None
 
+    def is_acknowledged(self) -> bool:
+        """Whether the peer's machine is known to have answered all that TCP has sent it."""
+        if self.is_closed or not self._is_tls or sys.platform != "linux":
+            return False
+        facts = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        return not any(_TCP_INFO.unpack(facts))
+
+    def spin(self, spinner: Spinner) -> bool:
+        """Read, if something comes within a moment. It is not for use inside an actor's turn."""
+        if self.is_closed or self._is_reading or not spinner.wait(self._poll):
+            return False
+        self._read()
+        return True
+
+    def _readable(self) -> None:
+        self._read()
+        if self._expects_more():
+            self._linger()
+
+    def _linger(self) -> None:
+        deadline = perf_counter() + _LINGER_SECONDS
+        while self.spin(self._spinner) and self._expects_more():
+            if perf_counter() > deadline:
+                self._loop.post(self._linger)
+                return
+
     def _read(self) -> None:
         self._is_reading = True
         try:
@@ -125,14 +172,17 @@ class Stream:
                 self._decoder.advance(count)
             elif count == 0:
                 where = " in the middle of a message" if self._decoder.is_mid_message else ""
-                raise UnavailableError(f"The connection was closed{where}")
+                raise HangUp(f"The connection was closed{where}")
         except Error as error:
             self.fail(error)
         except OSError as error:
-            self.fail(UnavailableError(f"The connection failed: {error}"))
+            self.fail(HangUp(f"The connection failed: {error}"))
         except Exception as error:
             logger.exception("A message from a peer could not be handled")
             self.fail(InternalError(f"A message could not be handled: {error!r}"))
+        except BaseException:
+            self.fail(InternalError("A message was interrupted while it was being handled"))
+            raise
         finally:
             self._is_reading = False
         if self._batched:

@@ -56,10 +56,11 @@ async def test_state_lasts_as_long_as_its_handle(bench):
 async def test_overlays_are_live_but_handles_keep_their_bodies(bench):
     run, known = bench.runtime.run, rp.testing.library()
     overlay = rp.FunctionLibrary([known["XTimesFour"]])
-    four = await bench.instantiate("XTimesFour", FLOAT, overlay=overlay)
-    with pytest.raises(errors.NotFoundError, match="XTimesTwo"):
-        await bench.instantiate("XTimesTwo", FLOAT, overlay=overlay)
+    for name in ("XTimesTwo", "XTimesFour"):  # The runtime's own library is not consulted.
+        with pytest.raises(errors.NotFoundError, match="XTimesTwo"):
+            await bench.instantiate(name, FLOAT, overlay=overlay)
     overlay.add(known["XTimesTwo"])
+    four = await bench.instantiate("XTimesFour", FLOAT, overlay=overlay)
     assert_array_equal(await run(four, X), 4 * X)
     overlay.replace(known["XTimesTwo"].replace(name="XTimesFour"))
     assert_array_equal(await run(four, X), 4 * X)
@@ -86,7 +87,10 @@ async def test_options_and_metadata_reach_the_kernels(bench):
     with rp.run_options(run_all_kernels_inline=True):
         assert await bench.run("CallsInlineOption")
     handle = await bench.instantiate("XTimesTwo", FLOAT, executor_type="SINGLE_THREADED_EXECUTOR")
-    with rp.run_options(check_numerics=True), pytest.raises(errors.InvalidArgumentError, match="NaN"):
+    with (
+        rp.run_options(check_numerics=True),
+        pytest.raises(errors.InvalidArgumentError, match="NaN"),
+    ):
         await bench.runtime.run(handle, X * np.nan)
 
 
@@ -129,7 +133,9 @@ async def test_errors_are_those_of_the_default_device(bench):
 @on_every_device
 async def test_a_hot_function_still_reports_its_errors(bench):
     divide = rp.node("d", "FloorDiv", "x", "x", T=np.int64)
-    handle = await bench.instantiate(rp.FunctionDef("F", "x: int64 -> y: int64", [divide], {"y": "d:z"}))
+    handle = await bench.instantiate(
+        rp.FunctionDef("F", "x: int64 -> y: int64", [divide], {"y": "d:z"})
+    )
     with rp.run_options(compile_first=True):
         await bench.runtime.run(handle, 3)
     for _ in range(20):
@@ -192,7 +198,9 @@ async def test_traced_functions_constants_control_flow_and_gradients(bench):
     assert_allclose(value, np.tanh(x @ weights).sum())
     assert_allclose(gradient, (1 - np.tanh(x @ weights) ** 2) @ weights.T, atol=1e-9)
     assert await bench.run(collatz, np.int64(27)) == {"steps": 111}
-    symbolic = await bench.instantiate("SymbolicGradient", {"f": rp.FunctionRef("XTimesFour", FLOAT)})
+    symbolic = await bench.instantiate(
+        "SymbolicGradient", {"f": rp.FunctionRef("XTimesFour", FLOAT)}
+    )
     assert_array_equal(await bench.runtime.run(symbolic, X, X), 4 * X)
 
 

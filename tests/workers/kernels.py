@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 import repertory as rp
-from tests.loops import until
 
 MODULES = ["tests.workers.kernels", "tests.probes"]
 
@@ -24,6 +23,8 @@ class Gate:
         return os.path.exists(f"{self.path}.{event}")
 
     async def reach(self, event):
+        from tests.loops import until  # Not above: workers would import pytest and trio too.
+
         await until(lambda: self.has(event))
 
     def open(self):

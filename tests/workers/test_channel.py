@@ -28,6 +28,9 @@ class Inbox:
         self.names.append(message[0])
         self.bodies[message[0]] = body
 
+    def caught_up(self):
+        return False
+
     def lost(self, error):
         self.errors.append(error)
 

@@ -124,7 +124,12 @@ def test_keygen_writes_a_private_file_and_never_overwrites_one(tmp_path, capsys)
         ({"w": ["127.0.0.1"]}, None, errors.InvalidArgumentError, "HOST:PORT"),
         ({"w": ["127.0.0.1:65536"]}, None, errors.InvalidArgumentError, "HOST:PORT"),
         ({"w/task:1": ["127.0.0.1:1"]}, None, errors.InvalidArgumentError, "device name"),
-        ({"localhost": ["127.0.0.1:1"]}, "cluster.pem", errors.InvalidArgumentError, "another name"),
+        (
+            {"localhost": ["127.0.0.1:1"]},
+            "cluster.pem",
+            errors.InvalidArgumentError,
+            "another name",
+        ),
         (["127.0.0.1:1"], None, errors.InvalidArgumentError, "mapping"),
     ],
 )
@@ -133,7 +138,9 @@ async def test_a_bad_cluster_is_refused_before_any_connection(
 ):
     credentials.with_name("junk").write_text("junk")
     with pytest.raises(kind, match=complaint):
-        async with rp.open_runtime(cluster=cluster, credentials=file and credentials.with_name(file)):
+        async with rp.open_runtime(
+            cluster=cluster, credentials=file and credentials.with_name(file)
+        ):
             pytest.fail("It opened")
 
 
@@ -143,7 +150,9 @@ async def test_each_function_is_instantiated_once_on_each_worker(credentials):
         handles = []
 
         async def instantiate_on(target, name="FindDevice", attrs=None):
-            handles.append(await runtime.instantiate(name, attrs, rp.InstantiateOptions(target=target)))
+            handles.append(
+                await runtime.instantiate(name, attrs, rp.InstantiateOptions(target=target))
+            )
             return handles[-1]
 
         async with anyio.create_task_group() as tasks:
@@ -184,20 +193,23 @@ async def test_a_constant_crosses_once_and_everything_is_freed_after_use(credent
 @on_both_loops
 async def test_a_worker_stops_and_frees_all_that_a_vanished_client_held(credentials):
     variable = rp.Variable(X)
-    async with nothing_leaks(), Nearby(credentials).running() as nearby:
-        async with nearby.runtime() as runtime:
-            await runtime.run(rp.function(variable.read), target=WORKER)
-            key = probes.new_tick_key()
-            call = await runtime.start("Endless", key, target=WORKER)
-            await until(lambda: probes.ticks[key])
-            (session,) = nearby.sessions
-            runtime._router.endpoint(WORKER)._connection.channel.fail(errors.UnknownError("Cut"))
-            with pytest.raises(errors.UnavailableError, match="Cut"):
-                await call
-            await session.ended
-            assert not (session._runs or session._cells or len(session._importer))
-            assert not len(session._device.flr)
-            assert_array_equal(await runtime.run("XTimesTwo", X, target=WORKER), 2 * X)
+    async with (
+        nothing_leaks(),
+        Nearby(credentials).running() as nearby,
+        nearby.runtime() as runtime,
+    ):
+        await runtime.run(rp.function(variable.read), target=WORKER)
+        key = probes.new_tick_key()
+        call = await runtime.start("Endless", key, target=WORKER)
+        await until(lambda: probes.ticks[key])
+        (session,) = nearby.sessions
+        runtime._router.endpoint(WORKER).connection.channel.fail(errors.UnknownError("Cut"))
+        with pytest.raises(errors.UnavailableError, match="Cut"):
+            await call
+        await session.ended
+        assert not (session._runs or session._cells or len(session._importer))
+        assert not len(session._device.flr)
+        assert_array_equal(await runtime.run("XTimesTwo", X, target=WORKER), 2 * X)
 
 
 @on_both_loops
@@ -254,13 +266,19 @@ async def test_nothing_listening_is_unavailable(credentials):
         cluster = {"worker": {3: wire_tls.format_address(*reserved.getsockname())}}
         options = rp.WorkerOptions(connect_timeout=0.2)
         with pytest.raises(errors.UnavailableError, match=r"task:3.*127\.0\.0\.1"):
-            async with open_checked(cluster=cluster, credentials=credentials, worker_options=options):
+            async with open_checked(
+                cluster=cluster, credentials=credentials, worker_options=options
+            ):
                 pytest.fail("It opened")
 
 
 @on_both_loops
 async def test_bad_frames_end_only_their_own_connection(credentials):
-    async with nothing_leaks(), Nearby(credentials).running() as nearby, nearby.runtime() as runtime:
+    async with (
+        nothing_leaks(),
+        Nearby(credentials).running() as nearby,
+        nearby.runtime() as runtime,
+    ):
         for data, complaint in [
             (wire.HEADER.pack(wire.MESSAGE, 2**32 - 1), "limit"),
             (wire.control_frame(wire.BEGIN, 2**60, 1), "limit"),
@@ -281,6 +299,9 @@ async def test_bad_frames_end_only_their_own_connection(credentials):
 class Sink:
     def receive(self, message, body):
         pass
+
+    def caught_up(self):
+        return False
 
     def lost(self, error):
         pass
@@ -340,7 +361,7 @@ async def test_a_listening_worker_imports_and_runs_only_what_it_was_told_to(
                 await runtime.run(unlisted.f, target=WORKER)
             assert not await runtime.run(kernels.has_imported, "unlisted", target=WORKER)
             # Names from a graph are data, wherever they end up.
-            name = f"x'\"\n__import__('unlisted')\n#"
+            name = "x'\"\n__import__('unlisted')\n#"
             add = rp.node(name, "AddV2", "x", "x", T=np.float32)
             function = rp.FunctionDef(name, "x: float -> y: float", [add], {"y": f"{name}:z"})
             with rp.run_options(compile_first=True):

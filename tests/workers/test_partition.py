@@ -34,7 +34,15 @@ def can_make_namespaces():
 def test_a_partition_and_its_healing(loop, tmp_path):
     if not can_make_namespaces():
         pytest.skip("it needs root, iproute2, util-linux and veth")
-    command = ["unshare", "-n", sys.executable, "-m", "tests.workers.test_partition", loop, tmp_path]
+    command = [
+        "unshare",
+        "-n",
+        sys.executable,
+        "-m",
+        "tests.workers.test_partition",
+        loop,
+        tmp_path,
+    ]
     subprocess.run(command, cwd=ROOT, check=True, timeout=100)
 
 

@@ -28,7 +28,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it rests on Lin
 
 
 def open_worker(workers=1, **options):
-    return open_checked(workers=workers, worker_options=rp.WorkerOptions(imports=MODULES, **options))
+    return open_checked(
+        workers=workers, worker_options=rp.WorkerOptions(imports=MODULES, **options)
+    )
 
 
 async def kill(runtime):

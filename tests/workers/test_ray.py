@@ -57,5 +57,7 @@ async def test_ray_places_restarts_and_ends_the_workers(ray, tmp_path, loop):
 async def test_a_worker_that_ray_cannot_place_times_out(ray):
     cluster = rp.RayCluster(1, actor_options={"num_cpus": 99})
     with pytest.raises(errors.UnavailableError, match="room for it"):
-        async with rp.open_runtime(cluster=cluster, worker_options=rp.WorkerOptions(start_timeout=1)):
+        async with rp.open_runtime(
+            cluster=cluster, worker_options=rp.WorkerOptions(start_timeout=1)
+        ):
             pytest.fail("It opened")

@@ -13,6 +13,7 @@ from repertory.actors import messages
 from repertory.actors.invocation import PLAIN, Event, Invocation
 from repertory.actors.remote import conversation as tags
 from repertory.actors.remote.conversation import Conversation, Parcel, unpack_failure
+from repertory.actors.remote.express import Ticket
 from repertory.actors.remote.remote_item import STATE, RemoteItem
 from repertory.errors import Error
 from repertory.formats.packing import Packed, Packer, Unpacker, expect
@@ -21,8 +22,8 @@ from repertory.graph.attrs import FunctionRef
 from repertory.graph.tensors import Tensor
 from repertory.mailbox.actor import Recipient
 from repertory.mailbox.call import Call
-from repertory.mailbox.loop import Loop
-from repertory.mailbox.wire import Bulk, Bytes
+from repertory.mailbox.loop import Loop, Task
+from repertory.mailbox.wire import Bulk, Bytes, ProtocolError
 from repertory.mailbox.wire_channel import Message
 
 
@@ -33,7 +34,7 @@ class Owner(Protocol):
 
     def in_turn(self, action: Callable[..., object], *args: Any) -> None: ...
 
-    def cancel_sent(self, connection: Connection, request: int) -> None: ...
+    def kill_later(self, connection: Connection) -> Task | None: ...
 
     def connection_lost(self, connection: Connection) -> None: ...
 
@@ -57,11 +58,12 @@ class Connection(Conversation):
         self.ended: Call[Error] = Call(loop, quiet=True)
         """Settled with the reason. Whoever waits for it has to `fail_all`."""
         self.has_served = False
-        self.runs: dict[int, Invocation] = {}
+        self.runs: dict[int, Invocation | Ticket] = {}
         self._owner = owner
         self._requests = itertools.count()
         self._asked: dict[int, Call[Any]] = {}
         self._sent_at: dict[int, float] = {}
+        self._deadlines: dict[int, Task] = {}
         self._exporter = Exporter()  # Only what `send_slowly` calls may touch it.
 
     def hello(
@@ -146,9 +148,9 @@ class Connection(Conversation):
         self.channel.send_slowly(make, self.channel.fail)
 
     def _built(self, message: Message, body: Bytes | None) -> None:
-        _, number, is_ordered, keeps_state = message
+        _, number, *traits = message
         if (item := self._owner.items.get(number)) is not None:
-            item.note_built(bool(is_ordered), bool(keeps_state))
+            item.note_built(tags.Traits(*map(bool, traits)))
 
     def _done(self, message: Message, body: Bytes | None) -> None:
         _, request, packed = message
@@ -178,19 +180,33 @@ class Connection(Conversation):
         head = (tags.RUN, request, item.number, options)
         refuse = functools.partial(self._end, request)
         self.send_tensors(head, args, refuse, (request, *item.holds), item.after, is_busy)
-        call.when_settled(functools.partial(self._settled, request))
+        call.when_settled(lambda _: self.abandon(request))
 
-    def _settled(self, request: int, call: Call[Any]) -> None:
-        if request in self.runs:  # It was settled by a cancel, and not by the worker.
-            if self.channel.withdraw(request):
-                self._take(request).stop()
-            else:
-                self.channel.send((tags.CANCEL, request))
-                self._owner.cancel_sent(self, request)
+    def run_packed(self, item: RemoteItem, args: Packed, ticket: Ticket) -> int:
+        """For an item that is built here. Return the request's number."""
+        request, runs = next(self._requests), self.runs
+        is_busy = bool(runs)
+        runs[request] = ticket
+        message = (tags.RUN, request, item.number, None, args)
+        self.channel.send(message, None, (request, *item.holds), item.after, is_busy)
+        return request
 
-    def _take(self, request: int) -> Invocation:
+    def abandon(self, request: int) -> None:
+        """Its call is settled. If that was not the worker's doing, the work has to be stopped."""
+        if request not in self.runs:
+            return
+        if self.channel.withdraw(request):
+            self._take(request).stop()
+            return
+        self.channel.send((tags.CANCEL, request))
+        if (deadline := self._owner.kill_later(self)) is not None:
+            self._deadlines[request] = deadline
+
+    def _take(self, request: int) -> Invocation | Ticket:
         if self._sent_at:
             self._sent_at.pop(request, None)
+        if self._deadlines and request in self._deadlines:
+            self._deadlines.pop(request).cancel()
         return self.runs.pop(request)
 
     def _end(self, request: int, error: Error) -> None:
@@ -201,9 +217,8 @@ class Connection(Conversation):
     def _results(self, message: Message, body: Bytes | None) -> None:
         _, request, awaits_verdict, timeline, packed = message
         self.has_served = True
-        call = self.runs[request]
-        if timeline is not None and call.events is not None:
-            call.events += _events(self._owner.name, self._sent_at[request], *timeline)
+        if timeline is not None and (events := self._invocation(request).events) is not None:
+            events += _events(self._owner.name, self._sent_at[request], *timeline)
         finish = self._deliver_and_decide if awaits_verdict else self._deliver
         self.with_tensors(packed, body, True, finish, request)
 
@@ -213,7 +228,7 @@ class Connection(Conversation):
         call.stop()
 
     def _deliver_and_decide(self, results: Sequence[Tensor], request: int) -> None:
-        def decide(call: Invocation) -> None:
+        def decide(call: Invocation | Ticket) -> None:
             call.offer(results, lambda counted: self.channel.send((tags.VERDICT, request, counted)))
             call.stop()
 
@@ -229,6 +244,11 @@ class Connection(Conversation):
 
     # What the worker's functions ask of other devices.
 
+    def _invocation(self, request: int) -> Invocation:
+        if isinstance(call := self.runs[request], Ticket):
+            raise ProtocolError("The peer spoke for a run that it had said was self-contained")
+        return call
+
     def _call(self, message: Message, body: Bytes | None) -> None:
         _, request, parent, target, packed = message
 
@@ -239,7 +259,7 @@ class Connection(Conversation):
                 messages.CallRemote(parent, target, function, tensors[1:], reply)
             )
 
-        self.with_tensors(packed, body, False, call, self.runs[parent], expect(str, target))
+        self.with_tensors(packed, body, False, call, self._invocation(parent), expect(str, target))
 
     def _send(self, message: Message, body: Bytes | None) -> None:
         _, parent, key, packed = message
@@ -247,12 +267,14 @@ class Connection(Conversation):
         def send(tensors: list[Tensor], parent: Invocation, key: str) -> None:
             self._owner.router.tell(messages.SendTensor(parent, key, *tensors))
 
-        self.with_tensors(packed, body, False, send, self.runs[parent], expect(str, key))
+        self.with_tensors(packed, body, False, send, self._invocation(parent), expect(str, key))
 
     def _receive(self, message: Message, body: Bytes | None) -> None:
         _, request, parent, key = message
         reply = self._reply_to(request, lambda tensor: [tensor])
-        self._owner.router.tell(messages.RecvTensor(self.runs[parent], expect(str, key), reply))
+        self._owner.router.tell(
+            messages.RecvTensor(self._invocation(parent), expect(str, key), reply)
+        )
 
     def _reply_to(self, request: int, as_list: Callable[[Any], Sequence[Tensor]]) -> Call[Any]:
         refuse = functools.partial(self.send_failure, request)

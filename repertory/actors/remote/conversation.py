@@ -10,11 +10,20 @@ from __future__ import annotations
 import socket
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from repertory import errors
 from repertory.errors import Error
-from repertory.formats.packing import MALFORMED, Packed, Packer, TooSlow, Unpacker, malformed
+from repertory.formats.packing import (
+    MALFORMED,
+    Packed,
+    Packer,
+    TooSlow,
+    Unpacker,
+    malformed,
+    pack_small,
+    unpack_small,
+)
 from repertory.graph.tensors import Tensor, Variant
 from repertory.mailbox.loop import Loop
 from repertory.mailbox.wire import Bulk, Bytes
@@ -33,7 +42,7 @@ PLACE = 8  # variable, tensors
 DROP = 9  # variable
 # From the worker.
 DONE = 10  # request, value
-BUILT = 11  # item, whether the order of its runs matters, whether it keeps state
+BUILT = 11  # item, then its Traits
 CALL = 12  # request, parent request, target, tensors (a Parcel of the function, then its arguments)
 SEND = 13  # parent request, key, tensors
 RECEIVE = 14  # request, parent request, key
@@ -44,6 +53,17 @@ FAILED = 16  # request, code, message, traceback
 Handler: TypeAlias = Callable[[Message, Bytes | None], None]
 
 _MAX_ERROR_CHARACTERS = 1 << 20
+
+
+class Traits(NamedTuple):
+    """What a built item does, through its callees too."""
+
+    is_ordered: bool
+    """The order of its runs matters."""
+    keeps_state: bool
+    """A restart would lose something."""
+    calls_out: bool
+    """It may ask something of another device."""
 
 
 class RemoteTraceback(Exception):
@@ -86,6 +106,9 @@ class Conversation:
         except MALFORMED as error:
             raise malformed("message", error) from error
 
+    def caught_up(self) -> bool:
+        return False
+
     def lost(self, error: Error) -> None:
         raise NotImplementedError
 
@@ -99,6 +122,9 @@ class Conversation:
         more_coming: bool = False,
     ) -> None:
         """Send `(*head, tensors)`. If that proves impossible, now or later, tell `on_error`."""
+        if (small := pack_small(tensors)) is not None:
+            self.channel.send((*head, small[0]), None, holds, after, more_coming)
+            return
         packer = Packer(False)
         try:
             message = (*head, packer.tensors(tensors))
@@ -118,12 +144,24 @@ class Conversation:
     ) -> None:
         """Call `then(tensors, *context)`, before any later message is handled."""
         try:
-            tensors = Unpacker(body, is_owner, False).tensors(packed)
+            if (tensors := unpack_small(packed, is_owner)) is None:
+                tensors = Unpacker(body, is_owner, False).tensors(packed)
         except TooSlow:
             unpacker = Unpacker(body, is_owner)
-            self.channel.digest(lambda: unpacker.tensors(packed), lambda t: then(t, *context))
+            self.digest(lambda: unpacker.tensors(packed), lambda t: then(t, *context))
         else:
             then(tensors, *context)
+
+    def digest(self, slow: Callable[[], Any], then: Callable[[Any], object]) -> None:
+        """The rest of a handler: `slow` on another thread, then `then` with what it returned."""
+
+        def checked(step: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return step(*args)
+            except MALFORMED as error:
+                raise malformed("message", error) from error
+
+        self.channel.digest(lambda: checked(slow), lambda value: checked(then, value))
 
     def send_failure(self, request: int, exception: BaseException, after: Keys = ()) -> None:
         error = errors.from_exception(exception)

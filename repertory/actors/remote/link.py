@@ -14,20 +14,24 @@ import anyio
 
 from repertory.actors import messages
 from repertory.actors.endpoint import CLOSED, LIVE, Endpoint, new_incarnation
+from repertory.actors.handle_table import Entry
 from repertory.actors.remote.connection import Connection
+from repertory.actors.remote.express import Express
 from repertory.actors.remote.options import WorkerOptions
 from repertory.actors.remote.remote_item import Loss, RemoteItem
+from repertory.actors.router import Router
 from repertory.errors import (
     CancelledError,
     Error,
     FailedPreconditionError,
     UnavailableError,
+    from_code,
     from_exception,
 )
 from repertory.graph.variables import Cell
 from repertory.mailbox.actor import Recipient, handles
 from repertory.mailbox.call import Call
-from repertory.mailbox.loop import Loop, logger
+from repertory.mailbox.loop import Loop, Task, logger
 
 STARTING = "starting"
 RESTARTING = "restarting"
@@ -85,7 +89,7 @@ class WorkerLink(Endpoint):
         self._connector = connector
         self._options = options
         self._metadata = metadata
-        self._connection: Connection | None = None
+        self.connection: Connection | None = None
         self._waiting: dict[Call[Any], Any] = {}
         self._unplaced: weakref.WeakSet[Cell] = weakref.WeakSet()
         self._placed: dict[str, weakref.ref[Cell]] = {}
@@ -93,11 +97,14 @@ class WorkerLink(Endpoint):
         self._last_loss = Loss()
         self._supervisor = loop.spawn(self._supervise)
 
+    def express(self, router: Router, entry: Entry) -> Express:
+        return Express(router, entry, self)
+
     # Messages from the router.
 
     @handles(messages.CreateItem)
     def _create_item(self, message: messages.CreateItem) -> None:
-        if (connection := self._connection) is None:
+        if (connection := self.connection) is None:
             self._hold(message)
             return
         item = self.items[message.item] = RemoteItem(message.item, message)
@@ -114,17 +121,17 @@ class WorkerLink(Endpoint):
 
     @handles(messages.BuildItem)
     def _build_item(self, message: messages.BuildItem) -> None:
-        if self._connection is None:
+        if self.connection is None:
             self._hold(message)
         else:
-            self._connection.build(self.items[message.item], message.reply)
+            self.connection.build(self.items[message.item], message.reply)
 
     @handles(messages.RunItem)
     def _run_item(self, message: messages.RunItem) -> None:
         number, args, call = message
         if call.done():
             call.stop()
-        elif self._connection is None:
+        elif self.connection is None:
             self._hold(message)
         elif (item := self.items[number]).loss:
             raise FailedPreconditionError(
@@ -132,20 +139,20 @@ class WorkerLink(Endpoint):
                 f"instantiate it again, or make the function anew. {item.loss.reason}"
             )
         else:
-            self._connection.run(item, args, call)
+            self.connection.run(item, args, call)
 
     @handles(messages.FreeItem)
     def _free_item(self, message: messages.FreeItem) -> None:
         item = self.items.pop(message.item, None)
-        if item is not None and self._connection is not None:
-            self._connection.free(item)
+        if item is not None and self.connection is not None:
+            self.connection.free(item)
 
     @handles(messages.PlaceVariable)
     def _place_variable(self, message: messages.PlaceVariable) -> None:
         cell = message.cell
         key, value = cell.key, cell.value
         self._losses.pop(key, None)
-        if self._connection is None:
+        if self.connection is None:
             self._unplaced.add(cell)
             return
 
@@ -157,12 +164,12 @@ class WorkerLink(Endpoint):
         reference = weakref.ref(cell, lambda _: self.loop.post(self._drop_variable, key))
         self._placed[key] = reference
         cell.value = None
-        self._connection.place(key, value, keep)
+        self.connection.place(key, value, keep)
 
     def _drop_variable(self, key: str) -> None:
         self._placed.pop(key, None)
-        if self._losses.pop(key, None) is None and self._connection is not None:
-            self._connection.drop(key)
+        if self._losses.pop(key, None) is None and self.connection is not None:
+            self.connection.drop(key)
 
     def holds(self, cell: Cell) -> bool:
         return cell.key not in self._losses
@@ -186,17 +193,13 @@ class WorkerLink(Endpoint):
     def _then(self, message: _Then) -> None:
         message.action(*message.args)
 
-    def cancel_sent(self, connection: Connection, request: int) -> None:
+    def kill_later(self, connection: Connection) -> Task | None:
+        """Start the countdown for a call that has been cancelled, if the options ask for one."""
         delay = self._options.kill_after
         if delay is None or not self._connector.can_kill:
-            return
-
-        def kill() -> None:
-            reason = f"A cancelled call had not stopped after {delay:g} seconds"
-            connection.channel.fail(FailedPreconditionError(reason))
-
-        timer = self.loop.call_later(delay, kill)
-        connection.runs[request].when_stopped(lambda _: timer.cancel())
+            return None
+        reason = f"A cancelled call had not stopped after {delay:g} seconds"
+        return self.loop.call_later(delay, connection.channel.fail, FailedPreconditionError(reason))
 
     def explain(self, error: Error) -> Error:
         """A worker does not know that a variable which it lacks was its predecessor's."""
@@ -210,8 +213,8 @@ class WorkerLink(Endpoint):
 
     def connection_lost(self, connection: Connection) -> None:
         """Its calls are failed a moment later, once it is known what became of the worker."""
-        if connection is self._connection:
-            self._connection, self.state = None, RESTARTING
+        if connection is self.connection:
+            self.connection, self.state = None, RESTARTING
             self.incarnation = new_incarnation()
             self._last_loss = loss = Loss()
             self._losses = dict.fromkeys(self._placed, loss) | self._losses
@@ -228,7 +231,7 @@ class WorkerLink(Endpoint):
                 connection = await self._connect()
             except Error as error:
                 reason = f"Could not reach {self.name}: {await self._connector.finish(error)}"
-                if self.ready.fail(type(error)(reason)):
+                if self.ready.fail(from_code(error.code, reason)):
                     return
                 self._fail_waiting(functools.partial(UnavailableError, reason))
             else:
@@ -266,7 +269,7 @@ class WorkerLink(Endpoint):
         """Use a connection until it ends, and then settle its calls."""
         if self._connector.heartbeat is not None:
             connection.channel.keep_alive(*self._connector.heartbeat)
-        self._connection, self.state = connection, LIVE
+        self.connection, self.state = connection, LIVE
         self.restarts += not self.ready.settle(None)
         placements = [messages.PlaceVariable(cell) for cell in self._unplaced]
         self._unplaced.clear()
@@ -291,7 +294,7 @@ class WorkerLink(Endpoint):
             reply.fail(make_error())
 
     async def close(self, grace: float) -> None:
-        connection, self._connection, self.state = self._connection, None, CLOSED
+        connection, self.connection, self.state = self.connection, None, CLOSED
         self._supervisor.cancel()
         self._fail_waiting(lambda: CancelledError("The runtime is closed"))
         if connection is not None:

@@ -17,10 +17,10 @@ import anyio
 from repertory.actors.remote.connection import Connection
 from repertory.actors.remote.link import Connector
 from repertory.actors.remote.options import WorkerOptions
-from repertory.errors import Error, UnavailableError
+from repertory.errors import Error
 from repertory.mailbox import wire_memory
 from repertory.mailbox.loop import Loop
-from repertory.mailbox.wire_socket import close_in_forks
+from repertory.mailbox.wire_socket import HangUp, close_in_forks
 from repertory.mailbox.wire_watch import watch
 
 _THREAD_VARIABLES = (
@@ -42,7 +42,7 @@ def thread_environment(threads: int | None, default: int) -> dict[str, str]:
 
 
 class Child:
-    """`python -m repertory.worker`, in a session of its own, out of reach of a terminal's Ctrl-C.
+    """`python -m repertory.worker`, in a group of its own, out of reach of a terminal's Ctrl-C.
 
     It inherits one end of a *lifeline*, and Linux kills its process group when the other end
     closes. Unlike a watchdog, that needs no GIL. Unlike PR_SET_PDEATHSIG, it follows this process,
@@ -76,7 +76,7 @@ class Child:
                 stderr=stderr,
                 pass_fds=[*descriptors, their_end.fileno()],
                 env={**os.environ, "PYTHONPATH": path, **environment},
-                start_new_session=True,
+                process_group=0,  # With a new session, Linux would let it escape our `nice`.
             )
             if sys.platform == "linux":
                 fcntl.fcntl(their_end, fcntl.F_SETOWN, -self.process.pid)
@@ -178,12 +178,12 @@ class ProcessConnector(Connector):
             if stopped >= timeout:
                 connection.channel.fail(Error(f"It had been stopped for {timeout:g} seconds"))
             elif child.process.poll() is not None:  # Some child of its own has the socket.
-                connection.channel.fail(UnavailableError("It ended"))
+                connection.channel.fail(HangUp("It ended"))
 
     async def finish(self, error: Error) -> str:
         child = self._child
         has_ended = child is not None and await child.wait(
-            _SECONDS_TO_EXIT if isinstance(error, UnavailableError) else 0
+            _SECONDS_TO_EXIT if isinstance(error, HangUp) else 0
         )
         tail = await self._reap()
         if child is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from repertory.actors.messages import CreateItem
+from repertory.actors.remote.conversation import Traits
 from repertory.graph.function_def import FunctionDef, referenced_names
 from repertory.graph.library import FunctionLibrary
 
@@ -31,6 +32,8 @@ class RemoteItem:
         """The one on which it exists."""
         self.is_built_in = creation is None
         self.is_built = self.is_built_in
+        self.is_self_contained = False
+        """It is known to need nothing from the router while it runs."""
         self.keeps_state = False
         self.loss: Loss | None = None
         self.holds: tuple[object, ...] = (STATE,)
@@ -42,10 +45,11 @@ class RemoteItem:
         self._body: FunctionDef | None = None
         self._sent: FunctionLibrary | None = None
 
-    def note_built(self, is_ordered: bool, keeps_state: bool) -> None:
+    def note_built(self, traits: Traits) -> None:
         self.is_built = True
-        self.keeps_state = keeps_state
-        if not is_ordered:
+        self.is_self_contained = not traits.calls_out
+        self.keeps_state = traits.keeps_state
+        if not traits.is_ordered:
             self.holds, self.after = (), (self.key,)
 
     def select(self, *, is_creating: bool) -> FunctionLibrary:

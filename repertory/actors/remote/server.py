@@ -51,7 +51,7 @@ async def serve(listener: socket.socket, context: ssl.SSLContext) -> None:
             return
         finally:
             strangers.pop(plain, None)
-        session = Session(loop, secured)
+        session = Session(loop, secured, None, lambda: len(sessions) == 1)
         sessions.add(session)
         session.ended.when_settled(functools.partial(forget, session, peer))
         logger.info("Serving a client at %s", peer)

@@ -16,6 +16,7 @@ from repertory.actors.invocation import PLAIN, Invocation
 from repertory.actors.item import Item
 from repertory.actors.remote import conversation as tags
 from repertory.actors.remote.conversation import Conversation, Parcel, unpack_failure
+from repertory.actors.scheduling import INLINE_BUDGET_SECONDS, InlineBudget
 from repertory.errors import CancelledError, Error
 from repertory.formats.packing import Packer, Unpacker, expect
 from repertory.formats.packing_libraries import Importer
@@ -23,7 +24,7 @@ from repertory.graph.attrs import FunctionRef
 from repertory.graph.running import RunOptions
 from repertory.graph.tensors import RESOURCE, Tensor
 from repertory.graph.variables import Cell, is_owned
-from repertory.kernels.calls import RemoteStart
+from repertory.kernels.calls import Recv, RemoteStart, Send
 from repertory.mailbox.call import Call
 from repertory.mailbox.loop import Loop
 from repertory.mailbox.wire import Bytes, ProtocolError
@@ -36,6 +37,7 @@ class _Run(Invocation):
     """Stands in for the client's call. What a run wrote is committed only on its verdict."""
 
     __slots__ = ("began", "is_answered", "item", "request", "session", "verdict")
+    borrows_results = True
 
     def __init__(self, session: Session, request: int, item: int, options: RunOptions) -> None:
         super().__init__(session.loop, options, [] if options.collect_stats else None)
@@ -72,12 +74,19 @@ class Session(Conversation):
     _device: DeviceActor
 
     def __init__(
-        self, loop: Loop, sock: socket.socket, descriptors: socket.socket | None = None
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        descriptors: socket.socket | None = None,
+        is_alone: Callable[[], bool] = lambda: True,
     ) -> None:
         super().__init__(loop, sock, descriptors, {tags.HELLO: self._hello})
         self.ended: Call[Error] = Call(loop, quiet=True)
         """Settled with the reason, once everything is freed."""
         self.is_greeted = False
+        self._is_alone = is_alone
+        self._budget = InlineBudget(loop)
+        self._has_run_direct = False
         self._importer = Importer()
         self._creating: dict[int, Call[Any]] = {}
         self._unreported: set[int] = set()
@@ -89,7 +98,9 @@ class Session(Conversation):
     def _hello(self, message: Message, body: Bytes | None) -> None:
         _, request, name, metadata, heartbeat = message
         metadata = Unpacker(body).attrs(metadata)
-        self._device = DeviceActor(self.loop, expect(str, name), self, metadata=metadata)
+        self._device = DeviceActor(
+            self.loop, expect(str, name), self, budget=self._budget, metadata=metadata
+        )
         self.is_greeted = True
         self._handlers = {
             tags.CREATE: self._create,
@@ -108,7 +119,7 @@ class Session(Conversation):
             interval, timeout = map(float, heartbeat)
             if not 0 < interval < timeout < float("inf"):
                 raise ProtocolError("The peer asked for a heartbeat that cannot be kept")
-            self.channel.keep_alive(interval, timeout)
+            self.channel.keep_alive(interval, timeout, is_patient=True)
         self.channel.send((tags.DONE, request, os.getpid()))
 
     # Items.
@@ -126,11 +137,11 @@ class Session(Conversation):
             ref = expect(FunctionRef, Unpacker(body).value(function))
             return messages.CreateItem(item, ref, library, *names, created)
 
-        self.channel.digest(unpack, self._device.tell)
+        self.digest(unpack, self._device.tell)
 
     def _update(self, message: Message, body: Bytes | None) -> None:
         _, update = message
-        self.channel.digest(lambda: self._importer.apply(update, body), lambda _: None)
+        self.digest(lambda: self._importer.apply(update, body), lambda _: None)
 
     def _build(self, message: Message, body: Bytes | None) -> None:
         _, request, item = message
@@ -190,6 +201,7 @@ class Session(Conversation):
                 self.send_failure(request, error)
                 return
             if results is not None:
+                self._has_run_direct = True
                 refuse = functools.partial(self.send_failure, request)
                 self.send_tensors((tags.RESULTS, request, False, None), results, refuse)
                 return
@@ -198,6 +210,12 @@ class Session(Conversation):
         options = PLAIN if options is None else RunOptions(*map(bool, options))
         run = self._runs[request] = _Run(self, request, number, options)
         self._tell_device(messages.RunItem(number, args, run))
+
+    def caught_up(self) -> bool:
+        """Where one quick call came, the next is likely to follow."""
+        self._budget.left = INLINE_BUDGET_SECONDS
+        has_run_direct, self._has_run_direct = self._has_run_direct, False
+        return has_run_direct and not self._runs and self._is_alone()
 
     def answer(self, run: _Run, results: Sequence[Tensor]) -> None:
         keys = (run.request,)
@@ -245,7 +263,7 @@ class Session(Conversation):
             self._device.tell(messages.PlaceVariable(cell))
 
         unpacker = Unpacker(body)
-        self.channel.digest(lambda: unpacker.frozen_tensors(packed), place)
+        self.digest(lambda: unpacker.frozen_tensors(packed), place)
 
     def _drop(self, message: Message, body: Bytes | None) -> None:
         _, key = message
@@ -310,8 +328,7 @@ class Session(Conversation):
         self.ended.settle(reason)
 
 
-def _traits(root: Item) -> tuple[bool, bool]:
-    """Whether the order of an item's runs matters, and whether a restart would lose its state."""
+def _traits(root: Item) -> tags.Traits:
     reached, ops = {root}, []
     pending = [root]
     while pending:
@@ -323,4 +340,5 @@ def _traits(root: Item) -> tuple[bool, bool]:
     assert root.needs is not None
     keeps_state = any(op.keeps_state for op in ops) or not all(map(is_owned, root.needs.variables))
     has_effects = any(RESOURCE in op.input_dtypes or isinstance(op, RemoteStart) for op in ops)
-    return keeps_state or has_effects, keeps_state
+    calls_out = any(isinstance(op, RemoteStart | Send | Recv) for op in ops)
+    return tags.Traits(keeps_state or has_effects, keeps_state, calls_out)

@@ -1,0 +1,143 @@
+"""The remote twin of `run_direct`: a small call goes from its caller straight to the wire.
+
+It is counted, admitted and cancelled as any other, but skips the mailboxes of the router and the
+link, which cost more than the journey does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from repertory.errors import CancelledError
+from repertory.formats.packing import pack_small
+from repertory.graph.tensors import Tensor
+from repertory.mailbox.loop import Wake, wake_all
+from repertory.mailbox.wire_spin import Spinner
+
+if TYPE_CHECKING:
+    from repertory.actors.handle_table import Entry
+    from repertory.actors.remote.connection import Connection
+    from repertory.actors.remote.link import WorkerLink
+    from repertory.actors.router import Router
+
+_LONE_CALLS_BEFORE_SPINNING = 4
+
+
+class Express:
+    """For one handle, whose function is on one worker."""
+
+    def __init__(self, router: Router, entry: Entry, link: WorkerLink) -> None:
+        (part,) = entry.parts
+        self.loop = router.loop
+        self._router = router
+        self._entry = entry
+        self._link = link
+        self._member = part.member
+        self._item = link.items[part.item]
+        self._spinner = Spinner()
+        self._lone_calls = 0
+
+    def start(self, args: Sequence[Tensor], in_flight: set[Any]) -> Ticket | None:
+        """None means that the caller has to send a Run. The ticket may have its results already."""
+        item, connection, member = self._item, self._link.connection, self._member
+        if connection is None or item.connection is not connection or not item.is_self_contained:
+            return None
+        if (small := pack_small(args)) is None or not member.admission.try_acquire(small[1]):
+            return None
+        member.add_load(1)
+        self._entry.root_runs += 1
+        self._lone_calls = 0 if in_flight else self._lone_calls + 1
+        ticket = Ticket(self, connection, in_flight, small[1])
+        in_flight.add(ticket)
+        ticket.request = connection.run_packed(item, small[0], ticket)
+        # Among other callers, going on to the next is better than waiting for this reply.
+        if self._lone_calls > _LONE_CALLS_BEFORE_SPINNING:
+            try:
+                connection.channel.spin(self._spinner)
+            except BaseException:
+                ticket.cancel()
+                raise
+            self._router.budget.left -= perf_counter() - ticket.began
+        return ticket
+
+    def finish(self, ticket: Ticket) -> None:
+        link, entry = self._link, self._entry
+        link.completed += 1
+        link.latencies.append(perf_counter() - ticket.began)
+        ticket.in_flight.discard(ticket)
+        self._member.add_load(-1)
+        self._member.admission.release(ticket.size)
+        entry.root_runs -= 1
+        if not entry.count:
+            self.loop.post(self._router.table.collect, entry)
+
+
+class Ticket:
+    """What a runtime and a connection need of an Invocation, for a call that has one waiter."""
+
+    __slots__ = (
+        "_connection",
+        "_error",
+        "_express",
+        "_wakes",
+        "began",
+        "in_flight",
+        "request",
+        "results",
+        "size",
+    )
+
+    request: int
+
+    def __init__(
+        self, express: Express, connection: Connection, in_flight: set[Any], size: int
+    ) -> None:
+        self.in_flight = in_flight
+        self.size = size
+        self.began = perf_counter()
+        self.results: Sequence[Tensor] | None = None
+        self._express = express
+        self._connection = connection
+        self._error: BaseException | None = None
+        self._wakes: list[Wake] = []
+
+    async def wait(self) -> Sequence[Tensor]:
+        """If the wait is cancelled, so is the call."""
+        if self.results is None and self._error is None:
+            try:
+                await self._express.loop.park(self._wakes)
+            except BaseException:
+                self.cancel()
+                raise
+        if self._error is not None:
+            raise self._error
+        return self.results  # type: ignore[return-value]
+
+    async def wait_until_stopped(self) -> None:
+        while self in self.in_flight:
+            await self._express.loop.park(self._wakes)
+
+    def cancel(self) -> None:
+        self.fail(CancelledError("The call was cancelled"))
+
+    def fail(self, error: BaseException) -> None:
+        if self.results is None and self._error is None:
+            self._error = error
+            wake_all(self._wakes)
+            self._connection.abandon(self.request)
+
+    def offer(
+        self, results: Sequence[Tensor], verdict: Callable[[bool], object] | None = None
+    ) -> None:
+        """Its `stop` follows at once, and wakes the waiter."""
+        if self._error is None:
+            self.results = results
+        if verdict is not None:
+            verdict(self._error is None)
+
+    def stop(self) -> None:
+        self._express.finish(self)
+        if self._wakes:
+            wake_all(self._wakes)
