@@ -6,6 +6,7 @@ import abc
 from collections import Counter
 from collections.abc import Collection
 
+from repertory.executors.dense_lists import densify_lists
 from repertory.executors.regions import Region, partition
 from repertory.graph.graph import Edge, Graph, Node, map_functions
 from repertory.graph.op import OPS, Op
@@ -23,8 +24,15 @@ class RegionCompiler(abc.ABC):
     def compile_region(self, region: Graph) -> Op | None:
         """An op that computes `region`, or None to leave it to NumPy."""
 
-    def compile(self, graph: Graph) -> Graph:
+    def compile_function(self, graph: Graph) -> Graph:
         """`graph` is linked and specialised."""
+        if (densified := densify_lists(graph)) is not graph:
+            compiled = self.compile(densified)
+            if not _copies_lists(compiled):
+                return compiled
+        return self.compile(graph)
+
+    def compile(self, graph: Graph) -> Graph:
         pieces = partition(graph, lambda node: self.can_lower(node, graph), self.view_ops)
         readers = Counter(graph.outputs)
         for piece in pieces:
@@ -65,6 +73,15 @@ class RegionCompiler(abc.ABC):
         specs = tuple(map(graph.spec, outputs))
         stateful = any(node.stateful for node in region.values())
         return [Node(name, op, tuple(_inputs_of(region)), specs, stateful=stateful)]
+
+
+def _copies_lists(graph: Graph) -> bool:
+    """Only a loop that is compiled as a whole updates a list's tensor in place."""
+    for held in graph.graphs()[1:]:
+        regions = [node.attrs["program"].region for node in held.body if "program" in node.attrs]
+        if any(node.kind == "_SetRow" for part in (held, *regions) for node in part.body):
+            return True
+    return False
 
 
 def _inputs_of(region: Region) -> list[Edge]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from repertory.executors.dense_lists import densify_lists
 from repertory.executors.native import dense, rules  # noqa: F401 (they register the rules)
 from repertory.executors.native.plan import RULES, VIEW_OPS, Plan, UnsupportedError
 from repertory.executors.native.programs import NativeProgram
@@ -19,21 +18,7 @@ _NUMPY_IS_AS_QUICK = 2**15  # Elements, for a lone ufunc.
 
 def compile_graph(graph: Graph, cpu: str | None = None) -> Graph:
     """`graph` is linked and specialised. `cpu` names a lesser processor than this one."""
-    compiler = _Compiler(cpu)
-    if (densified := densify_lists(graph)) is not graph:
-        compiled = compiler.compile(densified)
-        if not _copies_lists(compiled):
-            return compiled
-    return compiler.compile(graph)
-
-
-def _copies_lists(graph: Graph) -> bool:
-    """Only a loop that is native as a whole updates a list's tensor in place."""
-    for held in graph.graphs()[1:]:
-        regions = [node.attrs["program"].region for node in held.body if "program" in node.attrs]
-        if any(node.kind == "_SetRow" for part in (held, *regions) for node in part.body):
-            return True
-    return False
+    return _Compiler(cpu).compile_function(graph)
 
 
 class _Compiler(RegionCompiler):

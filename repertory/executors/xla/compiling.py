@@ -20,7 +20,7 @@ def compile_graph(graph: Graph, device: str) -> Graph:
     target = jax_device(device)
     # By default, a GPU would multiply float32 matrices with ten bits of precision.
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-        return _Compiler(target).compile(graph)
+        return _Compiler(target).compile_function(graph)
 
 
 class _Compiler(RegionCompiler):
