@@ -21,7 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in pkgutil.iter_modules(commands.__path__):
         if not module.name.startswith("_"):
             importlib.import_module(f"{commands.__name__}.{module.name}").add_parser(subparsers)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in subparsers.choices:  # Only this lets options stand between inputs.
+        arguments = subparsers.choices[words[0]].parse_intermixed_args(words[1:])
+    else:
+        arguments = parser.parse_args(words)
     try:
         status: int | None = arguments.handler(arguments)
         sys.stdout.flush()

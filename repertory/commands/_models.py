@@ -32,10 +32,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def load_signatures(arguments: argparse.Namespace) -> Mapping[str, ModelSignature]:
     from repertory.formats.graph_def import load_graph_def
     from repertory.formats.saved_model import load_saved_model
-    from repertory.formats.tf.folder import SAVED_MODEL_FILES, as_path
+    from repertory.formats.tf.folder import as_path, is_saved_model
 
     path, links = as_path(arguments.model), arguments.allow_links_to
-    if path.is_dir() or path.name in SAVED_MODEL_FILES:
+    if is_saved_model(path):
         if arguments.feed or arguments.fetch:
             raise InvalidArgumentError("--feed and --fetch are for frozen graphs, not SavedModels")
         return load_saved_model(path, arguments.tags, allow_links_to=links).signatures

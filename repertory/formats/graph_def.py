@@ -16,9 +16,9 @@ from repertory.errors import (
     UnimplementedError,
 )
 from repertory.formats.tf.assembling import Request, assemble, loading
-from repertory.formats.tf.body import Source
-from repertory.formats.tf.folder import SAVED_MODEL_FILES, Folder, PathLike, as_path, read_message
-from repertory.formats.tf.functions import Functions, parse_edge
+from repertory.formats.tf.body import Source, parse_edge
+from repertory.formats.tf.folder import Folder, PathLike, as_path, is_saved_model, read_message
+from repertory.formats.tf.functions import Functions
 from repertory.formats.tf.initializing import FROM_TEXT_FILE, Initializer
 from repertory.formats.tf.resources import Resources, is_handle
 from repertory.formats.tf.schema import messages
@@ -51,11 +51,11 @@ def load_graph_def(
 
     Both are tensor names such as `"x:0"`, which become the keys of each call, or dicts from keys
     of your choice to tensor names. Any tensor can be an input. By default the outputs are the nodes
-    that nothing uses, and the inputs are the placeholders that they need.
+    that nothing uses, and the inputs are the placeholders without a default that they need.
     """
     file = as_path(path)
     with loading(file), contextlib.ExitStack() as files:
-        if file.is_dir() or file.name in SAVED_MODEL_FILES:
+        if is_saved_model(file):
             raise InvalidArgumentError(
                 f"{file} is not a frozen graph's file. For a SavedModel, use load_saved_model"
             )
@@ -72,11 +72,7 @@ def load_graph_def(
         roots = [edge.node for edge in fetched.values() if edge not in fed.values()]
         needed = Source(functions).closure(roots, dict.fromkeys(fed.values(), Edge("#fed")))
         if inputs is None:
-            names = [name for name in needed if "Placeholder" in functions.op_in_file(name)]
-            fed = {f"{name}:0": Edge(name) for name in names}
-        defaults = functions.placeholder_defaults(fed)
-        if inputs is None:  # One whose default is computed is left to be computed.
-            fed = {k: e for k, e in fed.items() if k in defaults or not functions[e.node].inputs}
+            fed = _placeholders(functions, needed)
         _refuse_variables(file, [name for name, node in needed.items() if node.op in _VARIABLES])
         folder = Folder(file.parent, *([as_path(allow_links_to)] if allow_links_to else []))
         tables = {name for name, node in needed.items() if is_handle(node.op)}
@@ -90,12 +86,19 @@ def load_graph_def(
         request = Request(
             {key: (edge, _spec(functions, edge, is_input=True)) for key, edge in fed.items()},
             {key: (edge, _spec(functions, edge, is_input=False)) for key, edge in fetched.items()},
-            defaults,
+            functions.placeholder_defaults(fed),
         )
         signature = assemble(functions, resources, {file.stem: request})[file.stem]
         if signature.problem and not signature.unsupported_ops:
             raise signature.problem
         return signature
+
+
+def _placeholders(functions: Functions, needed: Iterable[str]) -> dict[str, Edge]:
+    """Beside real inputs, one with a default is a switch such as `is_training`, best left alone."""
+    edges = {f"{n}:0": Edge(n) for n in needed if "Placeholder" in functions.op_in_file(n)}
+    required = {key: edge for key, edge in edges.items() if not functions[edge.node].inputs}
+    return required or {key: edges[key] for key in functions.placeholder_defaults(edges)}
 
 
 def _ends(functions: Functions) -> list[str]:
@@ -114,7 +117,7 @@ def _is_pivot(functions: Functions, name: str) -> bool:
 
 
 def _edges(names: Any, functions: Functions) -> dict[str, Edge]:
-    names = [names] if isinstance(names, str) else names
+    names = [names] if isinstance(names, str | bytes) or not isinstance(names, Iterable) else names
     by_key = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
     edges = {}
     for key, name in by_key.items():

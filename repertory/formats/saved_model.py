@@ -10,6 +10,7 @@ from typing import Any
 
 from repertory.errors import DataLossError, InvalidArgumentError, NotFoundError
 from repertory.formats.tf.assembling import Request, assemble, loading
+from repertory.formats.tf.body import parse_edge
 from repertory.formats.tf.decoding import Unsupported, decode_dtype, decode_shape
 from repertory.formats.tf.folder import (
     SAVED_MODEL_FILES,
@@ -20,7 +21,7 @@ from repertory.formats.tf.folder import (
     refuse_other_contents,
     refuse_other_formats,
 )
-from repertory.formats.tf.functions import Functions, parse_edge
+from repertory.formats.tf.functions import Functions
 from repertory.formats.tf.initializing import Initializer
 from repertory.formats.tf.resources import Resources
 from repertory.formats.tf.schema import messages
@@ -76,13 +77,16 @@ def load_saved_model(
     with loading(given), contextlib.ExitStack() as files:
         folder, file = _find_model(given, [as_path(allow_links_to)] if allow_links_to else [])
         meta_graph = _choose(read_message(file, messages().SavedModel), tags, file)
-        functions, resources = Functions(meta_graph.graph_def), Resources()
+        functions = Functions(meta_graph.graph_def, meta_graph.object_graph_def)
+        resources = Resources()
         initializer = Initializer(functions, resources, folder, files)
         assets = _assets(meta_graph)
         for name in assets.values():
             folder.locate(name)
         saver = meta_graph.saver_def
-        if saver.restore_op_name and _has_checkpoint(folder, functions):
+        if not saver.restore_op_name:
+            initializer.restore_by_name(_CHECKPOINT, _variables(meta_graph, "variables"))
+        elif _has_checkpoint(folder, functions):
             paths = {**assets, saver.filename_tensor_name: _CHECKPOINT}
             initializer.run("restore", [saver.restore_op_name], paths)
         initializer.run("init", _init_ops(meta_graph), assets)
@@ -129,7 +133,8 @@ def _choose(model: Any, tags: str | Iterable[str] | None, file: Path) -> Any:
         return graphs[0]
     wanted = {"serve"} if tags is None else set(tags.split(",") if isinstance(tags, str) else tags)
     by_tags = {frozenset(graph.meta_info_def.tags): graph for graph in reversed(graphs)}
-    if (graph := by_tags.get(frozenset(wanted - {""}))) is None:
+    untagged = by_tags.get(frozenset()) if tags is None else None  # As in a TensorFlow Hub module.
+    if (graph := by_tags.get(frozenset(wanted - {""}), untagged)) is None:
         choices = " or ".join(f"tags={sorted(found)}" for found in reversed(by_tags))
         raise NotFoundError(f"{file} has no graph tagged {sorted(wanted)}. Pass {choices}")
     return graph
@@ -156,7 +161,13 @@ def _init_ops(meta_graph: Any) -> list[str]:
     for name in _INIT_COLLECTIONS:
         if name in meta_graph.collection_def:
             return list(meta_graph.collection_def[name].node_list.value)
-    return []
+    own = [variable.initializer_name for variable in _variables(meta_graph, "local_variables")]
+    return [*own, *meta_graph.collection_def["table_initializer"].node_list.value]
+
+
+def _variables(meta_graph: Any, collection: str) -> list[Any]:
+    packed = meta_graph.collection_def[collection].bytes_list.value
+    return [messages().Variable.FromString(item) for item in packed]
 
 
 def _request(signature: Any, functions: Functions) -> Request:

@@ -5,9 +5,10 @@ Python only forces a handover every 5 ms, and NumPy calls keep restarting that c
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 BREATH_INTERVAL = 0.0005
 
@@ -23,6 +24,18 @@ _lungs = _Lungs()
 def start_breathing() -> None:
     """Make `breathe` take effect on this thread. The runtime's own threads call it."""
     _lungs.due = time.perf_counter() + BREATH_INTERVAL
+
+
+@contextlib.contextmanager
+def breathing_here() -> Iterator[None]:
+    """Breathe for a while on a user's thread, if there is another that could run an event loop."""
+    due = _lungs.due
+    if threading.active_count() > 1:
+        start_breathing()
+    try:
+        yield
+    finally:
+        _lungs.due = due
 
 
 def check_at_each_breath(check: Callable[[], None] | None) -> None:

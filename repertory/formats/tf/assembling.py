@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from repertory import errors
 from repertory.formats.tf.body import Body
 from repertory.formats.tf.converting import Converted, Converter
@@ -17,6 +19,7 @@ from repertory.formats.tf.resources import Resource, Resources
 from repertory.formats.tf.signature import ModelSignature
 from repertory.graph.graph import Edge
 from repertory.graph.tensors import Array, TensorSpec
+from repertory.mailbox.breathing import breathing_here
 
 Tensors = Mapping[str, tuple[Edge, TensorSpec]]
 
@@ -34,13 +37,20 @@ class Request(NamedTuple):
 def loading(path: Path) -> Iterator[None]:
     """A graph that parses can still be wrong in any way: an attr absent, an input too few."""
     try:
-        with reporting_os_errors(path):
+        with reporting_os_errors(path), breathing_here():
             yield
     except Unsupported as what:
         raise errors.UnimplementedError(f"{path} uses {what}, which is not supported") from None
     except RecursionError:
         raise errors.ResourceExhaustedError(f"{path} nests its functions too deeply") from None
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        DecodeError,
+    ) as error:
         raise errors.InvalidArgumentError(
             f"{path} holds a malformed graph ({type(error).__name__}: {error}). Export it again"
         ) from error

@@ -11,6 +11,7 @@ from repertory.graph.graph import Edge
 from repertory.graph.op import OPS
 from repertory.graph.signature import ArgDef, Signature, parse_signature
 from repertory.graph.tensors import FLOAT32, Array, DType, TensorSpec, as_tensor, frozen
+from repertory.mailbox.breathing import breathe
 
 MAX_TENSORS = 100_000
 ARGUMENT = "_Arg"
@@ -70,10 +71,19 @@ class RawNode(NamedTuple):
     def _attrs_with_defaults(self, signature: Signature) -> Attrs:
         attrs = {a.name: a.default for a in signature.attrs if a.default is not Required}
         attrs.update(self.attrs)
+        for arg in signature.outputs:
+            if (name := arg.type_attr or arg.type_list_attr) and name not in attrs:
+                raise InvalidArgumentError(f"Node {self.name!r} ({self.op}) lacks the attr {name}")
         for arg in signature.inputs + signature.outputs:
             if arg.number_attr and attrs.get(arg.number_attr, 0) > MAX_TENSORS:
                 raise InvalidArgumentError(f"Node {self.name!r} has over {MAX_TENSORS} tensors")
         return attrs
+
+
+def parse_edge(text: str) -> Edge:
+    """`node` or `node:1`."""
+    name, colon, slot = text.rpartition(":")
+    return Edge(name, int(slot)) if colon and slot.isdecimal() and len(slot) < 10 else Edge(text)
 
 
 def signature_of(op: str) -> Signature | None:
@@ -164,6 +174,7 @@ class Source:
         while pending:
             if (name := pending.pop()) in found:
                 continue
+            breathe()
             if name not in self._rank:
                 raise InvalidArgumentError(f"The graph has no node named {name!r}")
             node = self._nodes[name]
@@ -179,6 +190,7 @@ class Source:
 
     def _in_order(self, pending: dict[str, RawNode]) -> Iterator[RawNode]:
         for root in sorted(pending, key=self._rank.__getitem__):
+            breathe()
             path = {root: iter(pending[root].producers())} if root in pending else {}
             while path:
                 name = next(reversed(path))

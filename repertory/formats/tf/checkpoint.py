@@ -127,7 +127,7 @@ class Checkpoint:
             shape = decode_sizes(entry.shape)
             if dtype != STRING:
                 _compare(key, entry, extend_checksum(0, data))
-                return from_bytes(data, dtype, shape)
+                return from_bytes(data, entry.dtype, shape)
             # The lengths are stored as varints, but their checksum is taken at a fixed width.
             lengths, start = read_varints(data, math.prod(shape))
             widths = b"".join(n.to_bytes(4 if n < 2**32 else 9, "little")[:8] for n in lengths)

@@ -6,20 +6,26 @@ Where a function reads a resource that nothing writes, it gets the value as a co
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from repertory.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from repertory.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from repertory.formats.tf.body import ARGUMENT, CALLS, Body, RawNode, constant
+from repertory.formats.tf.custom_gradients import with_rule
 from repertory.formats.tf.functions import BRANCHING, Functions
 from repertory.formats.tf.resources import Resource, Resources, is_handle
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.function_def import FunctionDef, NodeDef
 from repertory.graph.graph import Edge, functions_in, map_functions
+from repertory.graph.instantiate import instantiate
 from repertory.graph.library import FunctionLibrary
+from repertory.graph.linking import Linker
 from repertory.graph.op import OPS
 from repertory.graph.signature import ArgDef, Signature
 from repertory.graph.tensors import INT32, DType
+from repertory.graph.value import Value
+from repertory.mailbox.breathing import breathe
 
 MAX_NODES = 5_000_000
 """A function is written once for each set of resources that it is called with."""
@@ -128,6 +134,7 @@ class _Writer:
         return FunctionDef(name, signature, self._nodes.values(), ret), results
 
     def _visit(self, node: RawNode) -> None:
+        breathe()
         op = node.op
         if op in ("Identity", "IdentityN"):
             for slot, edge in enumerate(node.inputs):
@@ -143,6 +150,9 @@ class _Writer:
             self._branch(node)
         elif op in ("While", "StatelessWhile"):
             self._loop(node)
+        elif op == "_CustomGradient":
+            node = with_rule(node, functools.partial(_call_in_trace, self._converter.functions))
+            self._add(node, [self._tensor(edge) for edge in node.inputs])
         elif is_handle(op):
             self._held[Edge(node.name)] = self._converter.resources.named_by(node, self._scope)
         elif not (node.inputs and node.inputs[0] in self._held and self._read_constant(node)):
@@ -296,6 +306,17 @@ _READERS = {
     "VariableShape": "Shape",
     "VarIsInitializedOp": "Const",
 }
+
+
+def _call_in_trace(functions: Functions, name: str, args: list[Value]) -> list[Value]:
+    """Add the body of a function that uses no resources to the graph that `args` are in."""
+    ref, builder = FunctionRef(name), args[0].builder
+    if lacks := functions.unsupported(functions.body(ref).nodes.values()):
+        raise UnimplementedError(f"{name} needs unsupported ops: {', '.join(sorted(lacks))}")
+    converter = Converter(functions, Resources(), ())
+    graph = instantiate(converter.library, converter.function(ref, (None,) * len(args), ()).ref)
+    linked = Linker(converter.library).link(graph, lower=False)
+    return Linker(builder.library).inline(builder, linked, args)
 
 
 def _without_known(items: Sequence[Any], held: Held) -> tuple[Any, ...]:

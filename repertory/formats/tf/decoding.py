@@ -9,17 +9,27 @@ from typing import Any
 import numpy as np
 
 from repertory.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError
-from repertory.formats.tf.schema import DATA_TYPES, REFERENCE_OFFSET
+from repertory.formats.tf.schema import BFLOAT16, DATA_TYPES, REFERENCE_OFFSET
 from repertory.graph.attrs import Attrs, FunctionRef
-from repertory.graph.tensors import DTYPES_BY_NAME, STRING, Array, DType, Shape
+from repertory.graph.tensors import (
+    DTYPES_BY_NAME,
+    STRING,
+    Array,
+    DType,
+    Shape,
+    frozen,
+    string_array,
+)
+from repertory.mailbox.breathing import breathe
 
 MAX_REPEATED_BYTES = 2**31
 """A constant may give one value and a shape to fill with it. This bounds a file's total."""
 MAX_RANK = 64
 
+_HELD_AS = {"bfloat16": "float"} | {name: name[1:] for name in DATA_TYPES if name[0] == "q"}
 _DTYPES = {
     number + offset: DTYPES_BY_NAME[name]
-    for number, name in enumerate(DATA_TYPES)
+    for number, name in enumerate(_HELD_AS.get(name, name) for name in DATA_TYPES)
     for offset in (0, REFERENCE_OFFSET)
     if name in DTYPES_BY_NAME
 }
@@ -34,13 +44,12 @@ _VALUE_FIELDS = {
     "uint32": ("uint32_val", "uint32"),
     "uint64": ("uint64_val", "uint64"),
     "bool": ("bool_val", "bool"),
-    "object": ("string_val", "object"),
 } | {name: ("int_val", name) for name in ("int8", "int16", "int32", "uint8", "uint16")}
 _LIST_FIELDS = ("i", "type", "s", "f", "b", "shape", "tensor", "func")
 
 
 class Unsupported(Exception):
-    """A well-formed value that we have no form for, such as a bfloat16."""
+    """A well-formed value that we have no form for, such as a float8."""
 
 
 def decode_dtype(number: int) -> DType:
@@ -64,8 +73,11 @@ def decode_sizes(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def from_bytes(content: bytes, dtype: DType, shape: tuple[int, ...]) -> Array:
+def from_bytes(content: bytes, dtype_number: int, shape: tuple[int, ...]) -> Array:
     """A read-only array over `content`, which is not copied."""
+    if dtype_number == BFLOAT16:
+        return frozen(_widened(from_bytes(content, DATA_TYPES.index("uint16"), shape)))
+    dtype = decode_dtype(dtype_number)
     if len(content) != math.prod(shape) * dtype.itemsize:
         raise DataLossError(
             f"A {dtype} tensor of shape {list(shape)} cannot be held in {len(content)} bytes"
@@ -75,14 +87,21 @@ def from_bytes(content: bytes, dtype: DType, shape: tuple[int, ...]) -> Array:
     return np.ndarray(shape, dtype, content)
 
 
+def _widened(bits: Array) -> Array:
+    """A bfloat16 is the upper half of a float32."""
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+
+
 class Decoder:
     """Decodes one file's values."""
 
     def __init__(self) -> None:
+        self.has_met_bfloat16 = False
         self._repeated_bytes = 0
 
     def attrs(self, entries: Iterable[Any], bindings: Attrs) -> dict[str, Any]:
         """Annotations, whose names start with `_`, are left out."""
+        breathe()
         return {
             key: self.attr(entry.value, bindings)
             for entry in entries
@@ -92,7 +111,8 @@ class Decoder:
     def attr(self, value: Any, bindings: Attrs) -> Any:
         kind = value.WhichOneof("value")
         if kind == "type":
-            return decode_dtype(value.type)
+            self.has_met_bfloat16 |= (number := value.type) == BFLOAT16
+            return decode_dtype(number)
         if kind == "list" or kind is None:
             for field in _LIST_FIELDS:
                 if items := getattr(value.list, field):
@@ -123,13 +143,10 @@ class Decoder:
         size = math.prod(shape)
         if content := tensor.tensor_content:
             if dtype != STRING:
-                return from_bytes(content, dtype, shape)
+                return from_bytes(content, tensor.dtype, shape)
             lengths, start = read_varints(content, size)
             return split_strings(content[start:], lengths, shape)
-        field, stored = _VALUE_FIELDS[dtype.name]
-        listed = np.array(list(getattr(tensor, field)), object if dtype == STRING else None)
-        values = listed.astype(stored)
-        values = values if dtype == STRING else values.view(dtype)
+        values = _listed_values(tensor, dtype)
         self._count_repeats(max(size - len(values), 0) * dtype.itemsize, shape)
         array = np.empty(shape, dtype)
         flat = array.reshape(-1)
@@ -148,11 +165,21 @@ class Decoder:
             )
 
 
+def _listed_values(tensor: Any, dtype: DType) -> Array:
+    if dtype == STRING:
+        return string_array(tensor.string_val)
+    if tensor.dtype == BFLOAT16:
+        return _widened(np.array(tensor.half_val))
+    field, stored = _VALUE_FIELDS[dtype.name]
+    return np.array(getattr(tensor, field)).astype(stored).view(dtype)
+
+
 def read_varints(data: bytes, count: int, position: int = 0) -> tuple[list[int], int]:
     """Return `count` numbers, and the position after them."""
     numbers = []
     try:
         for _ in range(count):
+            breathe()
             number = shift = 0
             while (byte := data[position]) & 0x80 and shift < 63:
                 number |= (byte & 0x7F) << shift
@@ -173,5 +200,6 @@ def split_strings(data: bytes, lengths: list[int], shape: tuple[int, ...]) -> Ar
     for index, length in enumerate(lengths):
         flat[index] = data[start : start + length]
         start += length
+        breathe()
     array.flags.writeable = False
     return array

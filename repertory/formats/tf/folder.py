@@ -23,6 +23,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit.
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
+_SAVED_MODEL_START = b"\x08\x01\x12"  # Schema version 1, and then a graph.
 _LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "Load it in Keras and write a SavedModel with model.export('folder')"
 _HDF5 = f"a Keras HDF5 file. {_EXPORT}"
@@ -121,6 +122,14 @@ def open_file(path: Path) -> BinaryIO:
         )
     file.seek(0)
     return file
+
+
+def is_saved_model(path: Path) -> bool:
+    """As opposed to a frozen graph."""
+    if path.is_dir() or path.name in SAVED_MODEL_FILES:
+        return True
+    with open_file(path) as file:
+        return file.read(len(_SAVED_MODEL_START)) == _SAVED_MODEL_START
 
 
 def refuse_other_formats(path: Path) -> None:

@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from repertory.errors import InvalidArgumentError, NotFoundError
-from repertory.formats.tf.body import ARGUMENT, Body, RawNode, Source, constant, signature_of
+from repertory.formats.tf import bfloat16, custom_gradients
+from repertory.formats.tf.body import (
+    ARGUMENT,
+    Body,
+    RawNode,
+    Source,
+    constant,
+    parse_edge,
+    signature_of,
+)
 from repertory.formats.tf.conditionals import rewrite_conditionals
 from repertory.formats.tf.decoding import Decoder, Unsupported, decode_dtype, decode_shape
 from repertory.formats.tf.loops import rewrite_loops
@@ -33,12 +42,6 @@ _RENAMED = {
 }
 
 
-def parse_edge(text: str) -> Edge:
-    """`node` or `node:1`."""
-    name, colon, slot = text.rpartition(":")
-    return Edge(name, int(slot)) if colon and slot.isdecimal() and len(slot) < 10 else Edge(text)
-
-
 def is_supported(op: str) -> bool:
     return op in OPS and op not in ("Variable", "VariableV2")
 
@@ -46,8 +49,9 @@ def is_supported(op: str) -> bool:
 class Functions(Mapping[str, RawNode]):
     """As a mapping, it has the nodes of the top-level graph, not yet rewritten."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Any, objects: Any = None) -> None:
         self.decoder = Decoder()
+        self._gradients = custom_gradients.CustomGradients(graph.library, objects)
         self._version = graph.versions.producer
         self._protos = _by_name(graph.node)
         self._nodes: dict[str, RawNode] = {}
@@ -104,7 +108,8 @@ class Functions(Mapping[str, RawNode]):
         targets: Iterable[str] = (),
     ) -> Body:
         """A part of the top-level graph."""
-        return self._rewritten(self._source.cut(name, feeds, outputs, targets))
+        body = self._source.cut(name, feeds, outputs, targets)
+        return self._rewritten(self._gradients.attach(body))
 
     def body(self, function: FunctionRef) -> Body:
         if function not in self._bodies:
@@ -130,7 +135,7 @@ class Functions(Mapping[str, RawNode]):
         return {op for op in ops if not is_supported(op)}
 
     def _rewritten(self, body: Body) -> Body:
-        body = rewrite_tensor_arrays(rewrite_references(body))
+        body = bfloat16.round_results(rewrite_tensor_arrays(rewrite_references(body)))
         body = rewrite_conditionals(rewrite_loops(body, self.define), self.define)
         if body.has(BRANCHING):
             body = body.with_nodes([_decided(node, body) for node in body.nodes.values()])
@@ -146,12 +151,16 @@ class Functions(Mapping[str, RawNode]):
                 inputs, outputs = self._arguments(function)
                 attrs = {"f": function, "Tin": _dtypes(inputs), "Tout": _dtypes(outputs)}
                 return RawNode(name, "StatefulPartitionedCall", (), attrs)
+            if self.decoder.has_met_bfloat16:
+                attrs |= bfloat16.marks(proto)
         except Unsupported as what:
             return RawNode(name, f"{op} ({what})")
         if op == "PlaceholderWithDefault":
             attrs["T"] = attrs["dtype"]
+        if op == "IdentityN":
+            attrs |= custom_gradients.marks(proto)
         op = _RENAMED.get(op, op)
-        if op[:1] == "_" or op == "RemoteCall" or (op in OPS and OPS[op].kind.blocking):
+        if _is_forbidden(op):
             return RawNode(name, f"{op} (not allowed in a model)")
         if op == "DeviceIndex":
             devices = [*attrs.get("device_names", ()), b"CPU"]
@@ -225,17 +234,23 @@ class Functions(Mapping[str, RawNode]):
             nodes[name] = _connected(nodes[name], data, proto.input)
         returned = {pair.key: pair.value for pair in definition.ret}
         results = tuple(edge for name in outputs for edge in edges(returned[name]))
-        body = Body(function.name, arguments, nodes, results)
+        body = self._gradients.attach(Body(function.name, arguments, nodes, results))
         targets = [pair.value for pair in definition.control_ret]
         if not body.has({"Switch", "RefSwitch"}):  # Older functions do not list their effects.
             targets += [name for name in protos if _writes_or_checks(nodes[name].op)]
-        return body._replace(targets=tuple(targets)).with_nodes(nodes.values())
+        return body._replace(targets=tuple(targets)).with_nodes(body.nodes.values())
 
     def _output_names(self, proto: Any, node: RawNode) -> Iterable[tuple[int, str]]:
         if proto.op in self._definitions and "f" in node.attrs:
             outputs = self._arguments(node.attrs["f"])[1]
             return enumerate(name for name, dtypes in outputs.items() for _ in dtypes)
         return enumerate(arg.name for arg, _, _ in node.outputs())
+
+
+def _is_forbidden(op: str) -> bool:
+    """Our own ops, which can run Python or reach other devices. `_Fused` ones are TensorFlow's."""
+    is_ours = op[:1] == "_" and not op.startswith("_Fused")
+    return is_ours or op == "RemoteCall" or (op in OPS and OPS[op].kind.blocking)
 
 
 def _by_name(protos: Any) -> dict[str, Any]:

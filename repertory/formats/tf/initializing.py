@@ -7,30 +7,31 @@ tensors to variables, which is done here directly. Any other node goes to the in
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from repertory.errors import Error, InvalidArgumentError
 from repertory.executors.evaluate import evaluate
-from repertory.formats.tf.body import ARGUMENT, CALLS, Body, RawNode, Source
+from repertory.formats.tf.body import ARGUMENT, CALLS, Body, RawNode, Source, parse_edge
 from repertory.formats.tf.checkpoint import Checkpoint
 from repertory.formats.tf.converting import Converter
 from repertory.formats.tf.folder import Folder
-from repertory.formats.tf.functions import Functions, parse_edge
+from repertory.formats.tf.functions import Functions
 from repertory.formats.tf.resources import Resource, Resources, is_handle
 from repertory.formats.tf.vocabulary import read_vocabulary
 from repertory.graph.graph import Edge
 from repertory.graph.tensors import (
     RESOURCE,
     STRING,
+    DType,
     Tensor,
     TensorSpec,
     as_tensor,
     dtype_name,
     frozen,
 )
+from repertory.mailbox.breathing import breathe
 
 FROM_TEXT_FILE = frozenset({"InitializeTableFromTextFile", "InitializeTableFromTextFileV2"})
 MAX_STEPS = 10_000_000
@@ -73,6 +74,18 @@ class Initializer:
         args = [as_tensor(os.fsencode(self._folder.path / path)) for path in paths.values()]
         self._run(body, args, "")
 
+    def restore_by_name(self, prefix: str, variables: Iterable[Any]) -> None:
+        """Without a saver, a variable's key is its name, or that of what it is a part of."""
+        for variable in variables:
+            node = self._functions[parse_edge(variable.variable_name).node]
+            resource = self._resources.named_by(node._replace(op="VarHandleOp"), "")
+            key, part = node.name, ""
+            if (whole := variable.save_slice_info_def).full_name:
+                extents = ":".join(map("{},{}".format, whole.var_offset, whole.var_shape))
+                key, part = whole.full_name, " ".join([*map(str, whole.full_shape), extents])
+            saved = self._saved(prefix, key.encode(), part.encode(), node.attrs["dtype"])
+            self._assign(node, resource, saved)
+
     def verify_checkpoints(self) -> None:
         for checkpoint in self._checkpoints.values():
             checkpoint.verify_the_rest()
@@ -90,6 +103,7 @@ class Initializer:
             return outputs if isinstance(outputs, _Lacking) else outputs[edge.slot]
 
         for node in body.nodes.values():
+            breathe()
             if node.op != ARGUMENT:
                 try:
                     values[node.name] = self._step(node, list(map(value, node.inputs)), scope)
@@ -125,14 +139,16 @@ class Initializer:
 
     def _restore(self, node: RawNode, *inputs: Any) -> list[_Saved]:
         prefixes, keys, parts = (_tensor(item).ravel().tolist() for item in inputs)
-        prefix = os.fsdecode(prefixes[0])
+        wanted = zip(keys, parts, node.attrs["dtypes"], strict=True)
+        return [self._saved(os.fsdecode(prefixes[0]), *request) for request in wanted]
+
+    def _saved(self, prefix: str, key: bytes, part: bytes, dtype: DType) -> _Saved:
         if prefix not in self._checkpoints:
             self._checkpoints[prefix] = Checkpoint(self._folder, prefix, self._files)
         checkpoint = self._checkpoints[prefix]
-        for key in keys:
-            checkpoint.require(key)
+        checkpoint.require(key)
 
-        def fetch(key: bytes, part: bytes, dtype: Any) -> Tensor:
+        def fetch() -> Tensor:
             if (tensor := checkpoint.read(key, part)).dtype != dtype:
                 raise InvalidArgumentError(
                     f"The checkpoint has {key.decode(errors='replace')!r} as "
@@ -140,8 +156,7 @@ class Initializer:
                 )
             return tensor
 
-        wanted = zip(keys, parts, node.attrs["dtypes"], strict=True)
-        return [_Saved(functools.partial(fetch, *request)) for request in wanted]
+        return _Saved(fetch)
 
     def _assign(self, node: RawNode, resource: Resource, value: Any) -> tuple[()]:
         declared = TensorSpec(resource.node.attrs["dtype"], resource.node.attrs.get("shape"))

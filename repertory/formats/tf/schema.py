@@ -44,6 +44,7 @@ DATA_TYPES = [
     "float4_e2m1fn",
 ]
 """By number."""
+BFLOAT16 = DATA_TYPES.index("bfloat16")
 REFERENCE_OFFSET = 100
 
 # Attr maps are declared as lists of entries, which are the same on disk and quicker to read.
@@ -85,11 +86,9 @@ message Function {
   Op signature = 1; repeated Node node_def = 3; repeated Pair ret = 4; repeated Attr attr = 5;
   repeated Pair control_ret = 6;
 }
-message Gradient { string function_name = 1; string gradient_func = 2; }
 message RegisteredGradient { string gradient_func = 1; string registered_op_type = 2; }
 message Library {
-  repeated Function function = 1; repeated Gradient gradient = 2;
-  repeated RegisteredGradient registered_gradients = 3;
+  repeated Function function = 1; repeated RegisteredGradient registered_gradients = 3;
 }
 message Versions { int32 producer = 1; }
 message GraphDef { repeated Node node = 1; Library library = 2; Versions versions = 4; }
@@ -111,13 +110,30 @@ message Asset { TensorInfo tensor_info = 1; string filename = 2; }
 message NodeList { repeated string value = 1; }
 message Packed { string type_url = 1; bytes value = 2; }
 message PackedList { repeated Packed value = 1; }
-message Collection { NodeList node_list = 1; PackedList any_list = 5; }
+message BytesList { repeated bytes value = 1; }
+message Collection { NodeList node_list = 1; BytesList bytes_list = 2; PackedList any_list = 5; }
+message Partition {
+  string full_name = 1; repeated int64 full_shape = 2; repeated int64 var_offset = 3;
+  repeated int64 var_shape = 4;
+}
+message Variable {
+  string variable_name = 1; string initializer_name = 2; Partition save_slice_info_def = 4;
+}
+message Nothing {}
+message Values { repeated Structure values = 1; }
+message Structure { Nothing none_value = 1; Values list_value = 51; Values tuple_value = 52; }
+message ConcreteFunction { repeated int32 bound_inputs = 2; Structure output_signature = 4; }
+message Captured { string name = 1; string concrete_function = 2; }
+message Object { Captured captured_tensor = 12; }
+message ObjectGraph {
+  repeated Object nodes = 1; map<string, ConcreteFunction> concrete_functions = 2;
+}
 message Saver { string filename_tensor_name = 1; string restore_op_name = 3; }
 message MetaInfo { repeated string tags = 4; string tensorflow_version = 5; }
 message MetaGraph {
   MetaInfo meta_info_def = 1; GraphDef graph_def = 2; Saver saver_def = 3;
   map<string, Collection> collection_def = 4; map<string, Signature> signature_def = 5;
-  repeated Asset asset_file_def = 6;
+  repeated Asset asset_file_def = 6; ObjectGraph object_graph_def = 7;
 }
 message SavedModel { int64 saved_model_schema_version = 1; repeated MetaGraph meta_graphs = 2; }
 

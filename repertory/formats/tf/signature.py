@@ -12,7 +12,16 @@ from repertory import errors
 from repertory.errors import InvalidArgumentError
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.library import FunctionLibrary
-from repertory.graph.tensors import STRING, Array, DType, Shape, TensorSpec, Variant, as_tensor, spec_of
+from repertory.graph.tensors import (
+    STRING,
+    Array,
+    DType,
+    Shape,
+    TensorSpec,
+    Variant,
+    as_tensor,
+    spec_of,
+)
 from repertory.graph.variables import Cell
 from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
 
@@ -149,7 +158,9 @@ class ModelSignature(FunctionObject):
             try:
                 tensor = convert(named[key], dtype)
             except (InvalidArgumentError, OverflowError, UnicodeError) as error:
-                raise self._refusal(f"Input {key!r} should be {self.inputs[key]}: {error}") from None
+                raise self._refusal(
+                    f"Input {key!r} should be {self.inputs[key]}: {error}"
+                ) from None
             if tensor.dtype != dtype:
                 hint = f". Convert it with .astype(np.{dtype})"
                 raise self._mismatch(key, tensor, "" if STRING in (dtype, tensor.dtype) else hint)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import google_crc32c
 
 from repertory.errors import DataLossError
 from repertory.formats.tf.decoding import read_varints
+from repertory.mailbox.breathing import breathe
 
 MAX_KEY_BYTES = 4096  # Keys share prefixes, so without a limit a small file could spell huge ones.
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -15,10 +16,15 @@ _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5  # A compression type and a checksum follow each block.
 _UNCOMPRESSED, _SNAPPY = 0, 1
 _MAX_SNAPPY_RATIO = 22  # At best, three bytes stand for 64.
+_CHUNK_BYTES = 2**20
+_extend: Callable[[int, bytes], int] = google_crc32c.extend
 
 
 def extend_checksum(checksum: int, data: bytes) -> int:
-    return int(google_crc32c.extend(checksum, data))  # type: ignore[no-untyped-call,unused-ignore]
+    for start in range(0, len(data), _CHUNK_BYTES):  # The library holds the GIL.
+        breathe()
+        checksum = _extend(checksum, data[start : start + _CHUNK_BYTES])
+    return checksum
 
 
 def masked(checksum: int) -> int:

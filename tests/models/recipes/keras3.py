@@ -4,8 +4,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from tests.models.recipes.recording import floats, record_saved_model, serving, strings
+from tests.models.recipes.recording import (
+    floats,
+    record_frozen,
+    record_saved_model,
+    serving,
+    strings,
+)
 
 TOKENS = np.int32([[3, 7, 1, 0, 0], [0, 0, 0, 0, 0], [9, 2, 0, 4, 8]])
 
@@ -13,8 +20,9 @@ TOKENS = np.int32([[3, 7, 1, 0, 0], [0, 0, 0, 0, 0], [9, 2, 0, 4, 8]])
 def shake(model):
     """Fresh biases and statistics are zeros and ones, which would hide mistakes."""
     for seed, weight in enumerate(model.weights):
-        if len(getattr(weight, "shape", ())) == 1 and "float" in str(weight.dtype):
-            weight.assign(weight + floats(*weight.shape, seed=seed).clip(-3, 3) / 10)
+        shape = tuple(getattr(weight, "shape", ()))
+        if len(shape) == 1 and None not in shape and "float" in str(weight.dtype):
+            weight.assign(weight + floats(*shape, seed=seed).clip(-3, 3) / 10)
     return model
 
 
@@ -74,6 +82,15 @@ def recurrent_model(keras):
 
 def recurrent(case):
     export(case, recurrent_model(keras), {"tokens": TOKENS}, {"tokens": TOKENS[:1, :2]})
+
+
+def frozen_recurrent(case):
+    """Freezing lowers loops and conditionals to Switch and Merge, around tensor lists."""
+    function = tf.function(shake(recurrent_model(keras)))
+    traced = function.get_concrete_function(tf.TensorSpec((None, None), tf.int32, "tokens"))
+    frozen = convert_variables_to_constants_v2(traced)
+    outputs = [tensor.name for tensor in frozen.outputs]
+    record_frozen(case, frozen.graph.as_graph_def(), "model.pb", outputs, [{"tokens:0": TOKENS}])
 
 
 def attention(case):

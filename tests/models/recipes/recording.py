@@ -41,10 +41,12 @@ def record(case, settings, calls, answer, *, rtol=1e-4, atol=1e-5):
     (case / "case.json").write_text(json.dumps(settings) + "\n")
 
 
-def record_saved_model(case, calls, **tolerances):
+def record_saved_model(case, calls, tags=("serve",), **tolerances):
     """Through a session, as TensorFlow Serving does. It takes models of any age."""
     with tf.Graph().as_default(), tf1.Session() as session:
-        signatures = tf1.saved_model.load(session, ["serve"], str(case / "model")).signature_def
+        signatures = tf1.saved_model.load(session, tags, str(case / "model")).signature_def
+        if not tags:  # A module has no init op, and leaves this to its user.
+            session.run([tf1.tables_initializer(), tf1.local_variables_initializer()])
 
         def answer(name, inputs):
             signature = signatures[name]

@@ -1,10 +1,12 @@
 """Graphs as TensorFlow 1 built them: reference variables, Switch and Merge, TensorArrays."""
 
 import contextlib
+import random
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.ops import control_flow_ops, rnn
 
@@ -150,6 +152,64 @@ def tf1_text(case):
         signatures = {"serving_default": ({"text": text}, outputs)}
         save(case, session, signatures, main_op=tf1.tables_initializer())
     record_saved_model(case, serving({"text": strings("cat", "dog", "the", "sat", "")}))
+
+
+def tf1_module(case):
+    """As TensorFlow Hub wrote them: two graphs, one with no tags, and no saver or init op."""
+    with old_graph() as session:
+        words = tf1.placeholder(tf.string, [None], "words")
+        pairs = tf.lookup.KeyValueTensorInitializer(["a", "b"], np.int64([4, 1]))
+        rows = tf1.lookup.StaticHashTable(pairs, 0).lookup(words)
+        parts = tf1.get_variable("parts", [5, 2], partitioner=tf1.fixed_size_partitioner(2))
+        bias = tf1.get_variable("bias", initializer=floats(2), use_resource=True)
+        scale = tf1.get_variable("scale", initializer=2.0, collections=["local_variables"])
+        y = tf1.nn.embedding_lookup(parts, rows) * scale + bias
+        session.run(tf1.global_variables_initializer())
+        model = saved_model_pb2.SavedModel(saved_model_schema_version=1)
+        for tags, output in ((["train"], -y), ([], y)):
+            graph = model.meta_graphs.add()
+            graph.CopyFrom(tf1.train.export_meta_graph(strip_default_attrs=True))
+            graph.meta_info_def.ClearField("stripped_op_list")
+            graph.meta_info_def.tags.extend(tags)
+            definition = tf1.saved_model.predict_signature_def({"words": words}, {"y": output})
+            graph.signature_def["default"].CopyFrom(definition)
+        (case / "model/variables").mkdir(parents=True)
+        prefix = str(case / "model/variables/variables")
+        tf1.train.Saver().save(session, prefix, write_meta_graph=False, write_state=False)
+    (case / "model/saved_model.pbtxt").write_text(str(model))
+    record_saved_model(case, [("default", {"words": strings("b", "?", "a")})], tags=())
+
+
+def tf1_random_programs(case, count=25, seed=0):
+    """Conditionals, loops and maps, nested at random and sharing values."""
+    choices = random.Random(seed)
+
+    def expression(values, depth):
+        a, b = choices.choice(values), choices.choice(values)
+        kind = choices.choice(["cond", "pair", "loop", "map", "add"] if depth else ["add", "leaf"])
+
+        def inner(*more):
+            return expression([*values, *more, *more], depth - 1)
+
+        if kind == "cond":
+            return tf.cond(choices.choice([flag, a[0] > b[1]]), inner, inner)
+        if kind == "pair":
+            first, second = tf.cond(flag, lambda: (inner(), a), lambda: (tf.ones(3), inner()))
+            return inner(first) - second
+        if kind == "loop":
+            trips = choices.choice([n, 2, tf.cast(a[0] > 0, tf.int32)])
+            return tf.while_loop(lambda i, _: i < trips, lambda i, y: (i + 1, inner(y)), (0, a))[1]
+        if kind == "map":
+            return tf.map_fn(lambda item: inner(item * b)[1], a)
+        return tf.sin(inner() + inner() * a if depth else a + b * w) if kind == "add" else a
+
+    with old_graph() as session:
+        x, n = tf1.placeholder(tf.float32, [3], "x"), tf1.placeholder(tf.int32, [], "n")
+        flag, w = n > 1, tf1.get_variable("w", initializer=floats(3))
+        outputs = {f"p{k}": {"y": expression([x, x * 2], 3) + 0} for k in range(count)}
+        save(case, session, {name: ({"x": x, "n": n}, y) for name, y in outputs.items()})
+    inputs = [{"x": floats(3, seed=n), "n": np.int32(n)} for n in (0, 1, 2)]
+    record_saved_model(case, [(name, given) for name in outputs for given in inputs], atol=1e-4)
 
 
 def frozen(case):

@@ -20,9 +20,14 @@ def holding(**members):
     return module
 
 
-def _dense():
+def _dense(seed=0):
     shapes = {"w1": (4, 8), "b1": (8,), "w2": (8, 3), "b2": (3,)}
-    m = holding(**{name: tf.Variable(floats(*shape), name=name) for name, shape in shapes.items()})
+    m = holding(
+        **{
+            name: tf.Variable(floats(*shape, seed=seed), name=name)
+            for name, shape in shapes.items()
+        }
+    )
 
     def classify(x):
         return {"probabilities": tf.nn.softmax(tf.tanh(x @ m.w1 + m.b1) @ m.w2 + m.b2)}
@@ -31,16 +36,34 @@ def _dense():
     return m
 
 
-def dense(case):
-    module = _dense()
+def dense(case, seed=0):
+    module = _dense(seed)
     tf.saved_model.save(module, str(case / "model"), module.classify)
     record_saved_model(case, serving({"x": floats(2, 4)}, {"x": floats(0, 4)}))
+
+
+def dense_retrained(case):
+    dense(case, seed=1)
+
+
+def tf2_bfloat16(case):
+    """Each op rounds. The tolerance is far below a bfloat16's precision, so that it has to."""
+    m = holding(w=tf.Variable(tf.cast(floats(3, 2), tf.bfloat16)))
+
+    def serve(x):
+        scale = tf.constant([1.1, 0.3], tf.bfloat16)
+        y = tf.cast(x, tf.bfloat16)[:, None] * m.w * scale + 0.7
+        return {"y": tf.cast(y, tf.float32)}
+
+    tf.saved_model.save(m, str(case / "model"), signature(serve, x=(tf.float32, 3)))
+    special = np.float32([np.nan, -np.inf, 1 + 2**-8])
+    record_saved_model(case, serving({"x": floats(3)}, {"x": special}))
 
 
 def tf2_sharded(case):
     """Variables are cut into slices, across many files."""
     module = _dense()
-    policy = tf.train.experimental.MaxShardSizePolicy(max_shard_size=48)
+    policy = tf.train.experimental.MaxShardSizePolicy(max_shard_size=100)
     options = tf.saved_model.SaveOptions(experimental_sharding_callback=policy)
     tf.saved_model.save(module, str(case / "model"), module.classify, options)
     record_saved_model(case, serving({"x": floats(2, 4)}))
@@ -96,13 +119,13 @@ def tf2_signatures(case):
         tf.io.write_file(path, tf.io.read_file(path))
         return {"y": tf.numpy_function(len, [path], tf.int64)}
 
-    def brain_float(x):
-        return {"y": tf.cast(tf.cast(x, tf.bfloat16) * 2, tf.float32)}
+    def tiny_float(x):
+        return {"y": tf.cast(tf.cast(x, tf.dtypes.experimental.float8_e5m2), tf.float32)}
 
     signatures = {
         "mixed": signature(mixed, count=(tf.uint8, None), text=(tf.string,), weight=(tf.float32,)),
         "unsupported": signature(unsupported, path=(tf.string,)),
-        "brain_float": signature(brain_float, x=(tf.float32,)),
+        "tiny_float": signature(tiny_float, x=(tf.float32,)),
     }
     tf.saved_model.save(tf.Module(), str(case / "model"), signatures)
     inputs = {"count": np.uint8([1, 200]), "text": np.array(b"a", object), "weight": np.float32(2)}

@@ -1,0 +1,201 @@
+"""Finding a model, telling what a wrong file is, and keeping a model inside its folder."""
+
+import gzip
+import os
+import shutil
+import threading
+import time
+import zipfile
+
+import pytest
+
+import repertory as rp
+from repertory import errors
+from tests.models.cases import FIXTURES
+from tests.models.files import INDEX, SHARD, copy_of, editing, fixture, signatures
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+def test_paths_that_lead_to_a_model(tmp_path):
+    version = shutil.copytree(fixture("dense"), tmp_path / "mödel [v2]" / "0003")
+    for path in (version, str(version), version / "saved_model.pb", version.parent):
+        model = rp.load_saved_model(path)
+        assert (model.path, model.tags) == (version, ("serve",))
+
+
+def test_a_relative_path_finds_its_assets(tmp_path, monkeypatch):
+    monkeypatch.chdir(copy_of("tf1_text", tmp_path))
+    model = rp.load_saved_model("saved_model.pb")
+    assert model.signatures["serving_default"](["sat"])["ids"] == [2]
+
+
+def test_a_loaded_model_needs_its_files_no_more(tmp_path):
+    loaded = rp.load_saved_model(model := copy_of("tf1_state", tmp_path))
+    shutil.rmtree(model)
+    assert loaded.signatures["read"]()["count"] == 10
+
+
+def test_several_versions_are_not_guessed_among(tmp_path):
+    for version in ("1", "2"):
+        shutil.copytree(fixture("dense"), tmp_path / version)
+    with pytest.raises(errors.InvalidArgumentError, match=r"Choose among .*1, .*2"):
+        rp.load_saved_model(tmp_path)
+
+
+def test_tags_choose_a_graph():
+    def answer(tags):
+        return rp.load_saved_model(fixture("tf1_module"), tags).signatures["default"](["a"])["y"]
+
+    assert (answer(None) == answer([])).all()
+    assert (answer("train") == -answer([])).all()
+    with pytest.raises(errors.NotFoundError, match=r"Pass tags=\['train'\] or tags=\[\]"):
+        answer(["serve", "gpu"])
+
+
+@pytest.mark.parametrize("load", ["load_saved_model", "load_graph_def"])
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("model.h5", b"\x89HDF\r\n\x1a\n", "HDF5.*model.export"),
+        ("renamed.pb", b"\x89HDF\r\n\x1a\n", "HDF5"),
+        ("model.keras", b"PK\x03\x04", "Keras archive.*model.export"),
+        ("model.tflite", b"\x1c\0\0\0TFL3", "TensorFlow Lite.*rp.kernel"),
+        ("renamed.pb", b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        ("model.onnx", b"\x08\x07\x12\x07pytorch", "ONNX.*rp.kernel"),
+        ("renamed.pb", b"\x08\x07\x12\x07pytorch", "ONNX"),
+        ("model.tar.gz", gzip.compress(b"", mtime=0), "Unpack it"),
+        ("model.ckpt.meta", b"", "checkpoint"),
+        ("download.pb", b"\n<!DOCTYPE html>", "web page"),
+    ],
+)
+def test_other_formats_are_named(tmp_path, load, name, content, advice):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(errors.InvalidArgumentError, match=advice):
+        getattr(rp, load)(tmp_path / name)
+
+
+def test_a_folder_with_another_format_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "best.keras", "w") as archive:
+        archive.writestr("metadata.json", "{}")
+    with pytest.raises(errors.InvalidArgumentError, match="Keras archive"):
+        rp.load_saved_model(tmp_path)
+
+
+def test_each_loader_points_to_the_other(tmp_path):
+    with pytest.raises(errors.InvalidArgumentError, match="use load_saved_model"):
+        rp.load_graph_def(fixture("dense") / "saved_model.pb")
+    with pytest.raises(errors.InvalidArgumentError, match="use load_graph_def"):
+        rp.load_saved_model(FIXTURES / "frozen" / "model.pbtxt")
+    shutil.copy(fixture("dense") / "saved_model.pb", tmp_path / "renamed.pb")
+    with pytest.raises(errors.InvalidArgumentError, match="use load_saved_model"):
+        rp.load_graph_def(tmp_path / "renamed.pb")
+
+
+def test_paths_that_lead_nowhere(tmp_path):
+    with pytest.raises(errors.NotFoundError, match=r"no saved_model\.pb"):
+        rp.load_saved_model(tmp_path)
+    with pytest.raises(errors.NotFoundError, match="does not exist"):
+        rp.load_saved_model(tmp_path / "absent")
+    with pytest.raises(errors.InvalidArgumentError, match="Expected the path"):
+        rp.load_saved_model(None)
+
+
+@pytest.mark.parametrize("name", ["saved_model.pb", INDEX, SHARD])
+@pytest.mark.parametrize(
+    ("damage", "advice"),
+    [
+        (lambda data: LFS_POINTER.encode(), "git lfs pull"),
+        (lambda data: data[: len(data) // 2], "truncated.*again"),
+        (lambda data: b"", "truncated.*again"),
+    ],
+    ids=["pointer", "half", "empty"],
+)
+def test_a_damaged_file_is_named(tmp_path, name, damage, advice):
+    file = copy_of("dense", tmp_path) / name
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(errors.DataLossError, match=f"{file.name}.*{advice}"):
+        rp.load_saved_model(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [("dense", INDEX), ("tf2_sharded", "variables/*-00001-of-*"), ("tf1_text", "assets/words.txt")],
+)
+def test_a_missing_file_is_named(tmp_path, model, name):
+    (file,) = copy_of(model, tmp_path).glob(name)
+    file.unlink()
+    with pytest.raises(errors.NotFoundError, match=f"{file.name} is missing.*again"):
+        rp.load_saved_model(tmp_path / "model")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_not_waited_for(tmp_path):
+    (shard := copy_of("dense", tmp_path) / SHARD).unlink()
+    os.mkfifo(shard)
+    with pytest.raises(errors.InvalidArgumentError, match="not a regular file"):
+        rp.load_saved_model(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"cat\t0.5\n\nsat\t1", "Line 2 .* is empty"), (b"cat 0.5", "Line 1 .* column 1")],
+)
+def test_a_bad_vocabulary_line_is_named(tmp_path, content, reason):
+    (copy_of("tf1_text", tmp_path) / "assets/weights.tsv").write_bytes(content)
+    with pytest.raises(errors.InvalidArgumentError, match=reason):
+        rp.load_saved_model(tmp_path / "model")
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_an_asset_cannot_be_outside_the_folder(tmp_path, is_absolute):
+    (outside := tmp_path / "outside.txt").write_text("private\n")
+    with editing(model := copy_of("tf1_text", tmp_path)) as graph:
+        graph.asset_file_def.add(filename=str(outside) if is_absolute else "../../outside.txt")
+    with pytest.raises(errors.PermissionDeniedError, match="outside the model's folder"):
+        rp.load_saved_model(model)
+
+
+def test_a_path_in_a_constant_cannot_be_outside_the_folder(tmp_path):
+    (outside := tmp_path / "outside.txt").write_text("private\t1\n")
+    with editing(model := copy_of("tf1_text", tmp_path)) as graph:
+        del graph.collection_def["saved_model_assets"]
+        for attr in (attr for node in graph.graph_def.node for attr in node.attr):
+            if attr.value.tensor.string_val == [b"words.txt"]:
+                attr.value.tensor.string_val[0] = bytes(outside)
+    with pytest.raises(errors.PermissionDeniedError, match="outside the model's folder"):
+        rp.load_saved_model(model)
+
+
+@pytest.mark.parametrize("name", ["saved_model.pb", SHARD, "variables"])
+def test_a_link_out_of_the_folder_needs_permission(tmp_path, name):
+    link, store = copy_of("dense", tmp_path) / name, tmp_path / "store"
+    store.mkdir()
+    link.symlink_to(link.rename(store / "moved"))
+    with pytest.raises(errors.PermissionDeniedError, match="allow_links_to"):
+        rp.load_saved_model(tmp_path / "model")
+    assert rp.load_saved_model(tmp_path / "model", allow_links_to=store).signatures
+
+
+def test_a_hugging_face_cache_may_link_to_its_own_blobs(tmp_path):
+    repository = tmp_path / "models--someone--dense"
+    shard = copy_of("dense", repository / "snapshots") / SHARD
+    (repository / "blobs").mkdir()
+    shard.symlink_to(shard.rename(repository / "blobs" / "0a1b"))
+    assert rp.load_saved_model(repository / "snapshots" / "model").signatures
+
+
+def test_a_model_that_prints_to_a_file_writes_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert signatures("tf2_signatures")["mixed"](count=[2], text="a", weight=3)["scaled"] == [6]
+    assert not list(tmp_path.iterdir())
+
+
+def test_loading_beside_another_thread_gives_up_the_gil(monkeypatch):
+    sleepers = []
+    monkeypatch.setattr("repertory.mailbox.breathing.BREATH_INTERVAL", 0)
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleepers.append(threading.current_thread()))
+    loader = threading.Thread(target=signatures, args=["dense"])
+    loader.start()
+    loader.join()
+    assert sleepers.count(loader) > 100
