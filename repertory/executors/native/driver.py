@@ -200,11 +200,15 @@ class Driver:
         return self._fault if item.may_fail else self._code.constant(0, POINTER)
 
 
-def _define_step(module: Module, step: Step, block: int, *, inline: bool = False) -> str:
-    code = Code(module, [*[POINTER] * len(step.accesses), INT64, INT64, POINTER, POINTER])
+def _define_step(
+    module: Module, step: Step, block: int, rates: Sequence[float] = (), *, inline: bool = False
+) -> str:
+    count = len(step.accesses)
+    code = Code(module, [*[POINTER] * (count + len(rates)), INT64, INT64, POINTER, POINTER])
     *pointers, begin, end, scratch, fault = code.parameters
     bounds = (0, step.extent) if block >= step.extent else (begin, end)
-    step.emit(code, Span(pointers, *bounds, block, scratch, fault))
+    upcoming = list(zip(pointers[count:], rates, strict=True))
+    step.emit(code, Span(pointers[:count], *bounds, block, scratch, fault, upcoming))
     return module.define(code, inline=inline)
 
 
@@ -212,6 +216,7 @@ def _define_stage(module: Module, stage: Stage) -> str:
     """The function that the pool calls on a range of rows."""
     code = Code(module, [POINTER, POINTER, INT64, INT64])
     context, scratch, begin, end = code.parameters
+    slowest, streams = stage.streams()
     with code.loop(begin, end, stage.block) as first:
         last = (first + stage.block).at_most(end)
         number = 0
@@ -226,8 +231,13 @@ def _define_stage(module: Module, stage: Stage) -> str:
                     pointers.append(code.offset(start, view.dtype, view.offset - before))
                 else:
                     pointers.append(code.load(context, POINTER, number))
-            ratio = stage.ratio(step)
-            name = _define_step(module, step, stage.block * ratio)
+            ratio, rates = stage.ratio(step), []
+            for access, is_next in streams if step is slowest else ():
+                row_bytes = stage.accesses[access].view.buffer.nbytes // stage.extent
+                start = code.load(context, POINTER, access + 1)
+                pointers.append(code.offset(start, BYTE, (last if is_next else first) * row_bytes))
+                rates.append(row_bytes / ratio)
+            name = _define_step(module, step, stage.block * ratio, rates)
             rest = [first * ratio, last * ratio, scratch, code.load(context, POINTER)]
             code.call(name, [*pointers, *rest])
     return module.define(code)

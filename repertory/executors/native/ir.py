@@ -193,6 +193,9 @@ class Register:
         text = f"shufflevector {first}, {second}, <{len(picks)} x i32> <{mask}>"
         return self.code.assign(text, self.dtype, len(picks))
 
+    def widened(self, lanes: int) -> Register:
+        return self.shuffle([*range(self.lanes), *[-1] * (lanes - self.lanes)])
+
     def splat(self, lanes: int) -> Register:
         return self.shuffle([0] * lanes)
 
@@ -205,19 +208,25 @@ class Register:
 
 
 class Variable:
-    """A register that can be assigned to."""
+    """A register that can be assigned to.
+
+    It is kept at a power of two lanes, or LLVM would carry it between blocks as scalars.
+    """
 
     def __init__(self, initial: Register) -> None:
         self._model = initial
-        self._slot = initial.code.allocate(initial.type)
+        self._lanes = 1 << (initial.lanes - 1).bit_length()
+        self._type = type_name(initial.dtype, self._lanes)
+        self._slot = initial.code.allocate(self._type)
         self.set(initial)
 
     def get(self) -> Register:
         model = self._model
-        return model.code.assign(f"load {model.type}, {self._slot}", model.dtype, model.lanes)
+        kept = model.code.assign(f"load {self._type}, {self._slot}", model.dtype, self._lanes)
+        return kept.shuffle(range(model.lanes))
 
     def set(self, value: Operand) -> None:
-        self._model.code.emit(f"store {self._model.like(value)}, {self._slot}")
+        self._model.code.emit(f"store {self._model.like(value).widened(self._lanes)}, {self._slot}")
 
 
 class Code:

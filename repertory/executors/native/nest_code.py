@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from repertory.executors.native import tiles
-from repertory.executors.native.ir import Code, Index, Register, Variable
-from repertory.executors.native.primitives import PRIMITIVES, cast, identity_of, long_total_dtype
+from repertory.executors.native.ir import BYTE, Code, Index, Register, Variable
+from repertory.executors.native.primitives import PRIMITIVES, cast
 from repertory.executors.native.steps import Statement
+from repertory.executors.native.totals import Total
 from repertory.executors.native.views import View
 from repertory.graph.tensors import BOOL
 
-_LONG_SUM = 64  # More additions in a row than this are done in double precision.
+_LINE_BYTES = 64
+_MAX_PREFETCH_RATE = 8
 
 
 class Axis(NamedTuple):
@@ -51,9 +53,14 @@ class NestWriter:
         self._axes = axes
         self._fault = fault
         self._bounds: list[tuple[Index, Index]] = [(0, axis.size) for axis in axes]
-        self._totals: dict[Statement, Variable] = {}
+        self._totals: dict[Statement, Total] = {}
+        self._streams: list[tuple[Variable, float]] = []
         self._total_tile: list[int] = []
         self._total_depth = len(axes)  # Inside this many loops, totals stay in registers.
+
+    def prefetch(self, start: Register, rate: float) -> None:
+        """Have the loops fetch `rate` more bytes from here for each element that they compute."""
+        self._streams.append((Variable(start), min(rate, _MAX_PREFETCH_RATE)))
 
     def write(self, pointers: Sequence[Register], split: int, begin: Index, end: Index) -> None:
         """Only a range of the axis `split`. It starts at a multiple of that axis's tile."""
@@ -110,6 +117,11 @@ class NestWriter:
                 values[view] = self._load(view, place)
             return values[view]
 
+        for cursor, rate in self._streams:
+            start, size = cursor.get(), round(rate * math.prod(place.tile))
+            for line in range(0, size, _LINE_BYTES):
+                self._code.prefetch(self._code.offset(start, BYTE, line))
+            cursor.set(self._code.offset(start, BYTE, size))
         for statement in self._statements:
             if statement.reduces:
                 self._accumulate(statement, value_of(statement.operands[0]), place.tile)
@@ -150,25 +162,23 @@ class NestWriter:
     def _start_totals(self, place: _Place) -> None:
         inner = self._axes[len(place.tile) :]
         self._total_tile = [*place.tile, *(axis.tile for axis in inner)]
-        is_long = math.prod(axis.size // axis.tile for axis in inner) > _LONG_SUM
+        lanes, terms = math.prod(self._total_tile), math.prod(a.size // a.tile for a in inner)
         for statement in self._statements:
             if statement.reduces:
-                primitive, dtype = statement.primitive, statement.target.dtype
-                dtype = long_total_dtype(primitive, dtype) if is_long else dtype
-                lanes = math.prod(self._total_tile)
-                start = self._code.constant(identity_of(primitive, dtype), dtype, lanes)
-                self._totals[statement] = Variable(start)
+                dtype = statement.target.dtype
+                self._totals[statement] = Total(
+                    self._code, statement.primitive, dtype, lanes, terms
+                )
 
     def _accumulate(self, statement: Statement, value: Register, tile: Sequence[int]) -> None:
-        total = self._totals[statement].get()
+        total = self._totals[statement]
         if value.lanes < total.lanes:
             strides = [math.prod(self._total_tile[i + 1 :]) for i in range(len(tile))]
             picks = [value.lanes] * total.lanes
             for lane, offset in enumerate(tiles.lane_offsets(tile, strides)):
                 picks[offset] = lane
-            value = value.shuffle(picks, value.like(identity_of(statement.primitive, value.dtype)))
-        combine = PRIMITIVES[statement.primitive].apply
-        self._totals[statement].set(combine(value.convert(total.dtype), total))
+            value = value.shuffle(picks, value.like(total.identity))
+        total.add(value)
 
     def _store_totals(self, place: _Place) -> None:
         for statement, variable in self._totals.items():
@@ -176,7 +186,6 @@ class NestWriter:
             pointer = place.pointers[self._numbers[target]]
             groups = tiles.lane_groups(self._offsets(target, self._total_tile))
             total = tiles.fold_groups(variable.get(), [*groups.values()], combine)
-            total = total.convert(target.dtype)
             if place.is_first is not None:
                 earlier = tiles.load_tile(pointer, target.dtype, [*groups])
                 total = place.is_first.select(total, combine(total, earlier))

@@ -14,7 +14,8 @@ from repertory.executors.native.views import Buffer, View, merge_axes, whole
 
 _REGISTERS_PER_TILE = 4  # Independent chains, which hide each instruction's latency.
 _PART_ELEMENTS = 2**15
-_CYCLES_PER_NANOSECOND = 2.5
+_CYCLES_PER_NANOSECOND = 3
+_BYTES_PER_NANOSECOND = 40
 _CACHE_BYTES = 2**19
 
 
@@ -76,7 +77,8 @@ class Nest(Step):
             Access(view, number >= len(self.sources), self._is_by_rows(view, number))
             for number, view in enumerate([*self.sources, *self.targets])
         ]
-        self.cost = self._estimate_cost(target.vector_bytes // widest)
+        self.arithmetic = self._estimate_arithmetic(target.vector_bytes // widest)
+        self.cost = self.arithmetic + self._estimate_traffic()
         self.inline = self.size <= 64
 
     def _ordered_axes(self) -> list[Axis]:
@@ -128,7 +130,7 @@ class Nest(Step):
         stride = split.strides[number]
         return stride * split.size == view.buffer.size and lowest >= 0 and highest < stride
 
-    def _estimate_cost(self, lanes: int) -> float:
+    def _estimate_arithmetic(self, lanes: int) -> float:
         cycles = sum(
             PRIMITIVES[s.primitive].cycles if s.primitive in PRIMITIVES else 2
             for s in self.statements
@@ -136,13 +138,18 @@ class Nest(Step):
         inner = self.axes[-1]
         cycles += sum(0.5 if abs(stride) <= 1 else lanes / 2 for stride in inner.strides)
         vectors = max(self.size / lanes, 3)  # One vector waits for each result in turn.
-        touched = [
-            min(a.view.buffer.size, self.size) * a.view.dtype.itemsize for a in self.accesses
-        ]
-        traffic = sum(size / 15 for size in touched if size > _CACHE_BYTES)
         rows = self.size / math.prod(a.size for a in self.axes if a.is_reduced)
-        folding = 2 * rows if inner.is_reduced else 0
-        return vectors * cycles / _CYCLES_PER_NANOSECOND + traffic + folding
+        folding = rows if inner.is_reduced else 0
+        return vectors * cycles / _CYCLES_PER_NANOSECOND + folding
+
+    def _estimate_traffic(self) -> float:
+        traffic = 0.0
+        for view in (access.view for access in self.accesses):
+            touched = min(view.buffer.size, self.size) * view.dtype.itemsize
+            traffic += touched / _BYTES_PER_NANOSECOND if touched > _CACHE_BYTES else 0
+            if view in self._tables and view.buffer.nbytes > _CACHE_BYTES:  # Each read may miss.
+                traffic += 3 * self.size / math.prod(n for n in view.shape[-1:] if view.strides[-1])
+        return traffic
 
     def may_overwrite(self, source: Buffer, target: Buffer) -> bool:
         views = [a.view for a in self.accesses if a.view.buffer in (source, target)]
@@ -156,6 +163,8 @@ class Nest(Step):
             axes[self.split] = axis._replace(tile=math.gcd(1 << axis.tile.bit_length() - 1, block))
         views = [access.view for access in self.accesses]
         writer = NestWriter(code, self.statements, views, len(self.sources), axes, span.fault)
+        for pointer, row_bytes in span.upcoming:
+            writer.prefetch(pointer, row_bytes * self.extent / self.size)
         if not self.part:
             bounds = (span.begin, span.end) if self.extent > 1 else (0, axis.size)
             writer.write(span.pointers, self.split, *bounds)

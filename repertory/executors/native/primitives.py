@@ -12,7 +12,7 @@ import numpy as np
 
 from repertory.executors.native import transcendental
 from repertory.executors.native.ir import Register, Variable
-from repertory.graph.tensors import BOOL, FLOAT64, INT32, INT64, DType
+from repertory.graph.tensors import BOOL, INT32, INT64, DType
 
 
 class Primitive(NamedTuple):
@@ -167,7 +167,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "AddV2": _ADD,
     "Sub": Primitive(operator.sub),
     "Mul": Primitive(operator.mul),
-    "RealDiv": Primitive(operator.truediv, 5),
+    "RealDiv": Primitive(operator.truediv, 4),
     "Neg": Primitive(operator.neg),
     "Abs": Primitive(_by_kind(_intrinsic("fabs"), _integer_abs, _same)),
     "Sign": Primitive(_sign, 2),
@@ -224,16 +224,3 @@ PRIMITIVES |= {
     name: _from_c_library(name.lower())
     for name in ("Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 }
-
-
-def identity_of(primitive: str, dtype: DType) -> Any:
-    """The operand that leaves a reduction's total as it was."""
-    if primitive in ("Maximum", "Minimum") and dtype != BOOL:
-        limits = np.iinfo(dtype) if dtype.kind != "f" else None
-        least, greatest = (limits.min, limits.max) if limits else (-math.inf, math.inf)
-        return least if primitive == "Maximum" else greatest
-    return int(primitive in ("Mul", "LogicalAnd", "Minimum"))
-
-
-def long_total_dtype(primitive: str, dtype: DType) -> DType:
-    return FLOAT64 if primitive == "AddV2" and dtype.kind == "f" else dtype

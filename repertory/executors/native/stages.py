@@ -17,6 +17,7 @@ ALIGNMENT = 64
 _WORTH_CHAINING = 2**15  # Bytes that a step touches.
 _BLOCK_BYTES = 2**15
 _MAX_BLOCK_BYTES = 2**20
+_WORTH_PREFETCHING = 2**20
 _MAX_STEPS = 64
 _BLOCK_COST = 2_000  # A block is worth at least this many nanoseconds, unless the cache is full.
 
@@ -55,6 +56,25 @@ class Stage(Item):
     def row_bytes(self) -> float:
         """The most that one step touches in one of this stage's rows."""
         return max(_bytes_by_rows(step.accesses) for step in self.steps) / self.extent
+
+    def streams(self) -> tuple[Step, list[tuple[int, bool]]]:
+        """The slowest step, and the large accesses that it could prefetch for the others.
+
+        Each has its number, and whether the block to prefetch is the next one.
+        """
+        slowest = max(self.steps, key=lambda step: step.arithmetic)
+        if slowest.arithmetic < slowest.cost / 2 or self.row_bytes() * self.block > _BLOCK_BYTES:
+            return slowest, []
+        before = sum(len(step.accesses) for step in self.steps[: self.steps.index(slowest)])
+        first_uses = {a.view.buffer.home: n for n, a in reversed([*enumerate(self.accesses)])}
+        return slowest, [
+            (number, number < before)
+            for home, number in first_uses.items()
+            if home not in self.private
+            and home.nbytes >= _WORTH_PREFETCHING
+            and self.accesses[number].by_rows
+            and not before <= number < before + len(slowest.accesses)
+        ]
 
     def choose_block(self, private: Collection[Buffer]) -> None:
         block, row_bytes = self.grain, max(self.row_bytes(), 1)

@@ -25,6 +25,8 @@ class Span(NamedTuple):
     block: int  # `begin` is a multiple of this. The span has this many rows, unless it is the last.
     scratch: Register  # This thread's own, aligned to 64 bytes.
     fault: Register  # Store a true bool here to have the interpreter raise the error.
+    upcoming: Sequence[tuple[Register, float]] = ()
+    """Memory that it may prefetch for other steps as it goes: where, and the bytes for each row."""
 
 
 class Item:
@@ -53,6 +55,7 @@ class Step(Item):
     extent = 1
     grain = 1  # Blocks are multiples of this many rows.
     cost = 1.0  # Nanoseconds on one core, roughly.
+    arithmetic = 0.0  # The part of that during which it could prefetch.
     scratch = 0  # Bytes.
     inline = False  # It is so small that a loop should hold a copy of its code.
 

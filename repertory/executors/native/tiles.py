@@ -38,11 +38,7 @@ def concatenate(parts: Sequence[Register]) -> Register:
     first, second = concatenate(parts[:half]), concatenate(parts[half:])
     width = max(first.lanes, second.lanes)
     picks = [*range(first.lanes), *range(width, width + second.lanes)]
-    return _widened(first, width).shuffle(picks, _widened(second, width))
-
-
-def _widened(vector: Register, lanes: int) -> Register:
-    return vector.shuffle([*range(vector.lanes), *[-1] * (lanes - vector.lanes)])
+    return first.widened(width).shuffle(picks, second.widened(width))
 
 
 def load_tile(pointer: Register, dtype: DType, offsets: Sequence[int]) -> Register:

@@ -15,6 +15,7 @@ import numpy as np
 from repertory.executors.native import approximations as exact
 from repertory.executors.native.approximations import fit, split
 from repertory.executors.native.ir import Operand, Register, Variable
+from repertory.executors.native.tiles import concatenate
 from repertory.graph.tensors import FLOAT32, FLOAT64, INT32, INT64, DType
 
 Pair = tuple[Any, Any]  # A rounded value, and what the rounding left out.
@@ -110,10 +111,27 @@ def _exp_parts(x: Register, terms: int = 0) -> Pair:
     return (r * r).multiply_add(_exp_tail(r, terms), r), biased
 
 
-def _exp_up_to_overflow(x: Register, terms: int = 0) -> Any:
+def _scale_at_once(x: Register, n: Register) -> Register:
+    """x * 2**n, by an instruction of AVX-512."""
+    code, lanes = x.code, 64 // x.dtype.itemsize
+    name = f"llvm.x86.avx512.mask.scalef.{_by_width(x, 'ps', 'pd')}.512"
+    options = [code.constant(-1, np.dtype(f"i{lanes // 8}")), code.constant(4, INT32)]
+    parts = []
+    for start in range(0, x.lanes, lanes):
+        picks = [lane if lane < x.lanes else start for lane in range(start, start + lanes)]
+        operands = [x.shuffle(picks), n.shuffle(picks), code.constant(0, x.dtype, lanes), *options]
+        parts.append(code.call(name, operands, x.dtype, lanes))
+    return concatenate(parts).shuffle(range(x.lanes))
+
+
+def _exp_up_to_overflow(x: Register) -> Any:
     vanishes = x < _FORMATS[x.dtype].underflow  # Underflowing is very slow on some processors.
-    p, biased = _exp_parts(vanishes.select(0, x), terms)
-    return vanishes.select(0, _scale(p + 1, biased))
+    n, biased, r = _reduce_by_ln2(x)
+    r = n.multiply_add(-_ln2(x)[1], r)
+    near_one = r.multiply_add(r.multiply_add(_exp_tail(r), 1), 1)
+    if x.code.target.vector_bytes == 64 and x.lanes > 1:
+        return vanishes.select(0, _scale_at_once(near_one, n))
+    return _scale(vanishes.select(0, near_one), vanishes.select(0, biased))
 
 
 def exp(x: Register) -> Any:
