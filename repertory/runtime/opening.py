@@ -44,11 +44,11 @@ async def open_runtime(
     wait their turn or, with `on_overload="shed"`, get ResourceExhaustedError. On the way out, each
     stage of closing waits `grace` seconds at most. Kernels can read `metadata`.
     """
-    _require_count("cpus", cpus, 1, MAX_DEVICES)
-    _require_count("gpus", 0 if gpus is None else gpus, 0, MAX_DEVICES)
-    _require_count("workers", workers, 0, MAX_DEVICES)
-    _require_count("max_calls", max_calls, 1, 2**63)
-    _require_count("max_bytes", max_bytes, 1, 2**63)
+    require_count("cpus", cpus, 1, MAX_DEVICES)
+    require_count("gpus", 0 if gpus is None else gpus, 0, MAX_DEVICES)
+    require_count("workers", workers, 0, MAX_DEVICES)
+    require_count("max_calls", max_calls, 1, 2**63)
+    require_count("max_bytes", max_bytes, 1, 2**63)
     if on_overload not in ("wait", "shed"):
         raise InvalidArgumentError(f"on_overload is 'wait' or 'shed', not {on_overload!r}")
     if library is not None and not isinstance(library, FunctionLibrary):
@@ -92,7 +92,7 @@ def _add_devices(router: Router, kind: str, count: int, executor: str) -> None:
         router.add_endpoint(device)
 
 
-def _require_count(name: str, value: Any, least: int, most: int) -> None:
+def require_count(name: str, value: Any, least: int, most: int) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
         raise InvalidArgumentError(
             f"{name} must be a whole number from {least} to {most}, not {value!r}"

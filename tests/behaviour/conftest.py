@@ -8,8 +8,13 @@ from tests import probes
 from tests.behaviour.devices import KINDS, Bench
 from tests.loops import LOOPS
 
+BENCHES = [
+    pytest.param((name, loop), id=f"{name}-{loop}", marks=[pytest.mark.extra] * (name == "xla"))
+    for name, loop in itertools.product(KINDS, LOOPS)
+]
 
-@pytest.fixture(scope="module", params=list(itertools.product(KINDS, LOOPS)), ids="-".join)
+
+@pytest.fixture(scope="module", params=BENCHES)
 def bench(request, tmp_path_factory):
     name, loop = request.param
     with (

@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
 import repertory as rp
+from tests.loops import until
 from tests.workers.kernels import MODULES
 from tests.workers.leaks import until_quiet
 from tests.workers.servers import new_credentials, serving
+from tests.xla.gpus import GPUS, two_gpus
 
 LOCAL = [f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in range(3)]
 WORKERS = [f"/job:worker/replica:0/task:{i}/device:CPU:0" for i in range(2)]
@@ -20,7 +23,7 @@ class Kind(NamedTuple):
     """From a scratch directory to a context manager that gives the runtime's options."""
     devices: list[str]
     """The device under test, and another like it. Neither is the default device."""
-    executor_type: str = ""
+    compile_first: bool = False
 
 
 def _threads(directory):
@@ -38,10 +41,17 @@ def _listener(directory):
         yield server.options(tasks=2)
 
 
+@contextlib.contextmanager
+def _gpus(directory):
+    with two_gpus():
+        yield {"gpus": 2}
+
+
 KINDS = {
     "local": Kind(_threads, LOCAL[1:]),
     "process": Kind(_processes, WORKERS),
     "tls": Kind(_listener, WORKERS),
+    "xla": Kind(_gpus, GPUS, compile_first=True),
 }
 
 
@@ -52,12 +62,12 @@ class Bench:
         self.runtime = runtime
         self.portal = portal
         self.device, self.other = kind.devices
-        self._executor_type = kind.executor_type
+        self._compile_first = kind.compile_first
         self._handles = []
 
     async def instantiate(self, fn, attrs=None, **options):
         """The handle is released when the test ends."""
-        options = {"target": self.device, "executor_type": self._executor_type, **options}
+        options = {"target": self.device, **options}
         handle = await self.runtime.instantiate(fn, attrs, rp.InstantiateOptions(**options))
         self._handles.append(handle)
         return handle
@@ -77,11 +87,19 @@ class Bench:
 
     async def check(self, test):
         try:
-            await test()
+            with (
+                rp.run_options(compile_first=True)
+                if self._compile_first
+                else contextlib.nullcontext()
+            ):
+                await test()
         finally:
             while self._handles:
                 await self.runtime.release(self._handles.pop())
-        await until_quiet(self.runtime)
+        await self.quiet()
+        if self.runtime.statistics().live_handles:  # Those that `run` made go with the function.
+            gc.collect()
+        await until(lambda: not self.runtime.statistics().live_handles)
         assert not any(device.restarts for device in self.runtime.statistics().devices.values())
 
 

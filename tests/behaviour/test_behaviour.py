@@ -11,6 +11,7 @@ from repertory.graph.tensors import BOOL, NUMERIC, as_tensor
 from tests import functions, probes
 from tests.behaviour.devices import LOCAL, on_every_device
 from tests.loops import until
+from tests.models.cases import FIXTURES, Case
 from tests.probes import FLOAT, X
 from tests.workers import kernels
 from tests.workers.kernels import Gate
@@ -97,7 +98,7 @@ async def test_options_and_metadata_reach_the_kernels(bench):
 @on_every_device
 async def test_a_profile_has_the_nodes_of_a_call_within_its_span(bench):
     handle = await bench.instantiate("XTimesTwo", FLOAT)
-    with bench.runtime.profile() as profile:
+    with bench.runtime.profile() as profile, rp.run_options(compile_first=False):
         await bench.runtime.run(handle, X)
     (call,) = [event for event in profile.events if event.category == "call"]
     (product,) = [event for event in profile.events if event.op == "Mul"]
@@ -320,6 +321,36 @@ async def test_a_failed_component_ends_the_others(bench):
         await bench.run(lookup, X, np.int64(9))
 
 
+@on_every_device
+async def test_a_pool_passes_over_a_busy_device_and_map_keeps_the_order(bench, tmp_path):
+    runtime, gate = bench.runtime, Gate(tmp_path)
+    pool = runtime.pool(bench.device.partition("/replica")[0])
+    held = await bench.start(kernels.hold, gate.path)
+    await gate.reach("entered")
+    find, double = rp.function(lambda: np.int64(0)), rp.function(lambda x: 2 * x)
+    before = runtime.statistics().devices[bench.device].completed
+    for _ in range(12):
+        await runtime.run(find, target=pool)
+    assert runtime.statistics().devices[bench.device].completed == before
+    gate.open()
+    await held
+    items = [np.full(100_000 if number % 7 == 0 else 3, number) for number in range(40)]
+    for result, item in zip(await runtime.map(double, items, target=pool), items, strict=True):
+        assert np.array_equal(result, 2 * item)
+    assert runtime.statistics().devices[bench.device].completed > before + 1
+    with pytest.raises(errors.InvalidArgumentError, match="ZeroDivisionError"):
+        await runtime.map(kernels.reciprocal, [1, 2, 0, 4], target=pool)
+
+
+# Loaded models.
+
+
+@pytest.mark.parametrize("name", ["dense", "frozen", "tf2_state"])
+@on_every_device
+async def test_loaded_models_give_the_recorded_answers(bench, name):
+    await Case(FIXTURES / name).run(bench.runtime, bench.device, rounds=2)
+
+
 # Kernels.
 
 
@@ -376,6 +407,28 @@ async def test_cancelling_reaches_a_loop_behind_a_remote_call(bench):
     assert_array_equal(await bench.runtime.run(short, X), 2 * X)
     call.cancel()
     await bench.quiet()
+
+
+@on_every_device
+async def test_a_call_that_has_been_quick_can_still_be_cancelled_or_outlive_its_handle(bench):
+    runtime, total = bench.runtime, rp.Variable(np.int64(0))
+
+    @rp.function
+    def count_to(n):
+        total.assign_add(np.int64(1))
+        return rp.while_loop(lambda i: i != n, lambda i: (i + 1) % 100_000, np.int64(0))
+
+    handle = await bench.instantiate(count_to)
+    for _ in range(20):
+        assert await runtime.run(handle, np.int64(2)) == 2
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(runtime.run, handle, np.int64(-1))
+        await until(lambda: runtime.statistics().devices[bench.device].calls == 1)
+        assert runtime.statistics().calls_in_flight == 1
+        await bench.release(handle)
+        tasks.cancel_scope.cancel()
+    await bench.quiet()
+    assert await runtime.read(total) == 20
 
 
 @on_every_device
