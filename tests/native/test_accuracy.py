@@ -1,6 +1,7 @@
 """The transcendental functions against higher precision, and on special values."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -36,6 +37,18 @@ FUNCTIONS = {
     "Erfc": (erfc, 28),
     "Sin": (np.sin, 1e4),
     "Cos": (np.cos, 1e4),
+    "Tan": (np.tan, 1e4),
+    "Asin": (np.arcsin, 1),
+    "Acos": (np.arccos, 1),
+    "Atan": (np.arctan, 20),
+    "Sinh": (np.sinh, 750),
+    "Cosh": (np.cosh, 750),
+    "Asinh": (np.arcsinh, 20),
+    "Acosh": (np.arccosh, 20),
+    "Atanh": (np.arctanh, 1),
+    "exp2": (np.exp2, 1100),
+    "log2": (np.log2, 4),
+    "log10": (np.log10, 4),
 }
 
 
@@ -57,8 +70,15 @@ def samples(dtype, reach, count):
     return np.concatenate([chosen, any_bits(rng, dtype, count - len(chosen))])
 
 
+def ufunc(name, dtype=None):
+    return lambda *xs: ops._Ufunc(list(xs), function=name, Tout=(np.dtype(dtype or xs[0].dtype),))[
+        0
+    ]
+
+
 def native(name, cpu, *args):
-    graph = compiled(specialized(build(getattr(ops, name), *args)), cpu)
+    function = ufunc(name) if name.islower() else getattr(ops, name)
+    graph = compiled(specialized(build(function, *args)), cpu)
     assert [kind.endswith("Native") for kind in kinds(graph)] == [True]
     return run(graph, *args)[0]
 
@@ -105,6 +125,25 @@ def power_samples(dtype, count):
 def test_power_is_within_four_ulp(dtype, cpu):
     with np.errstate(invalid="ignore"):
         assert_accurate("Pow", cpu, np.power, *power_samples(dtype, COUNT // 4))
+
+
+@on_each_cpu
+@on_each_float
+@pytest.mark.parametrize(("name", "reference"), [("Atan2", np.arctan2), ("hypot", np.hypot)])
+def test_functions_of_two_are_within_four_ulp(name, reference, dtype, cpu):
+    x = samples(dtype, 10, COUNT)
+    pairs = np.reshape(np.meshgrid(specials(dtype), specials(dtype)), (2, -1))
+    assert_accurate(name, cpu, reference, *np.concatenate([[x, np.roll(x, 7)], pairs], axis=1))
+
+
+@on_each_cpu
+@on_each_float
+def test_whole_logarithms_are_exact(dtype, cpu):
+    exponents = np.arange(-30, 31)
+    for name, base in ("log2", 2), ("log10", 10):
+        powers = np.array([float(Fraction(base) ** n) for n in exponents.tolist()], dtype)
+        np.testing.assert_array_equal(native(name, cpu, powers), exponents)
+    np.testing.assert_array_equal(native("exp2", cpu, exponents.astype(dtype)), 2.0**exponents)
 
 
 @on_each_float

@@ -87,6 +87,7 @@ def test_the_child_of_a_fork_has_its_own_helpers(threaded):
 
 def test_a_large_region_pauses(monkeypatch):
     monkeypatch.setattr(driver, "SLICE", 0)
+    monkeypatch.setattr(driver, "BRIEF", 0)
     graph = compiled(specialized(build(lambda x: ops.Sin(ops.Sqrt(x)), LARGE)))
     steps = program_of(graph).steps(impatient(), LARGE)
     assert [next(steps) for _ in range(3)] == [PAUSE] * 3

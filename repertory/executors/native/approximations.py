@@ -14,6 +14,7 @@ _CONTEXT = decimal.Context(prec=90)
 
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628620899")
 LN2 = Fraction(_CONTEXT.ln(2))
+LOG10_E = 1 / Fraction(_CONTEXT.ln(10))
 ERFC_CENTRE = 2
 
 
@@ -79,6 +80,21 @@ def sin_tail(z: Decimal) -> Decimal:
 def cos_tail(z: Decimal) -> Decimal:
     """(cos(r) - 1) / r**2, where z is r**2"""
     return _series(Decimal(-1) / 2, lambda i: -z / ((2 * i + 1) * (2 * i + 2)))
+
+
+def sinh_tail(z: Decimal) -> Decimal:
+    """(sinh(r) - r) / r**3, where z is r**2"""
+    return -sin_tail(-z)
+
+
+def asin_tail(z: Decimal) -> Decimal:
+    """(asin(r) - r) / r**3, where z is r**2"""
+    return _series(Decimal(1) / 6, lambda i: z * (2 * i + 1) ** 2 / ((2 * i + 2) * (2 * i + 3)))
+
+
+def atan_tail(z: Decimal) -> Decimal:
+    """(atan(r) - r) / r**3, where z is r**2, by Euler's series."""
+    return (_series(1 / (1 + z), lambda i: 2 * i * z / ((2 * i + 1) * (1 + z))) - 1) / z
 
 
 def erf_tail(z: Decimal) -> Decimal:

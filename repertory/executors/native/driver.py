@@ -165,6 +165,8 @@ class Driver:
         return self._code.offset(self._base(view.buffer), view.dtype, offset)
 
     def _threads_for(self, stage: Stage) -> int:
+        if any(step.is_ordered for step in stage.steps):
+            return 1
         blocks = -(-stage.extent // stage.block)
         return max(1, min(self._threads, blocks, int(2 * stage.cost / _WORTH_SHARING)))
 

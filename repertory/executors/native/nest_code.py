@@ -148,6 +148,8 @@ class NestWriter:
         if statement.may_fail and primitive.fails is not None:
             with code.when(primitive.fails(*operands).any(), rarely=True):
                 code.store(code.constant(True, BOOL), self._fault)
+        if statement.primitive == "Bitcast":
+            return operands[0].reinterpret(statement.target.dtype)
         return cast(primitive.apply(*operands), statement.target.dtype)
 
     def _gather(self, statement: Statement, positions: Register, place: _Place) -> Register:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.executors.native import transcendental
+from repertory.executors.native import division, inverses, transcendental
 from repertory.executors.native.ir import Register, Variable
 from repertory.graph.tensors import BOOL, INT32, INT64, DType
 
@@ -20,7 +19,6 @@ class Primitive(NamedTuple):
     cycles: float = 0.5  # For each vector register.
     fails: Callable[..., Any] | None = None
     """Gives the lanes in which integer operands are an error. `apply` is still safe on them."""
-    is_scalar: bool = False  # It calls the C library, so NumPy may be quicker on large arrays.
 
 
 def _by_kind(floats: Any, integers: Any, booleans: Any = None) -> Callable[..., Any]:
@@ -56,37 +54,6 @@ def _integer_abs(x: Register) -> Any:
 
 def _sign(x: Register) -> Any:
     return (x > 0).select(1, (x < 0).select(-1, x.equals(0).select(0, x)))
-
-
-def _safe_divisor(y: Register) -> Any:
-    """Dividing by 0 traps, and so does dividing the least integer by -1."""
-    traps = y.equals(0) | y.equals(-1) if y.dtype.kind == "i" else y.equals(0)
-    return traps.select(1, y)
-
-
-def _quotient(x: Register, y: Register) -> Any:
-    quotient = x / _safe_divisor(y)
-    return y.equals(-1).select(-x, quotient) if y.dtype.kind == "i" else quotient
-
-
-def _remainder(x: Register, y: Register) -> Any:
-    return x % (y if x.dtype.kind == "f" else _safe_divisor(y))
-
-
-def _has_other_sign(remainder: Register, y: Register) -> Any:
-    return remainder.differs(0) & ((remainder < 0) ^ (y < 0))
-
-
-def _floor_quotient(x: Register, y: Register) -> Any:
-    return _quotient(x, y) - _has_other_sign(_remainder(x, y), y).convert(x.dtype)
-
-
-def _floor_remainder(x: Register, y: Register) -> Any:
-    remainder = _remainder(x, y)
-    moved = _has_other_sign(remainder, y).select(remainder + y, remainder)
-    if x.dtype.kind != "f":
-        return moved
-    return remainder.equals(0).select(x.like(0).intrinsic("copysign", y), moved)
 
 
 def _divides_by_zero(x: Register, y: Register) -> Any:
@@ -146,10 +113,6 @@ def _is_outside(index: Register, count: Register) -> Any:
     return (index < 0) | (index >= count)
 
 
-def _from_c_library(name: str) -> Primitive:
-    return Primitive(functools.partial(transcendental.from_c_library, name), 400, is_scalar=True)
-
-
 def _never(x: Register) -> Register:
     return x.code.constant(False, BOOL, x.lanes)
 
@@ -160,9 +123,10 @@ def _is_finite(x: Register) -> Any:
 
 _ADD = Primitive(_by_kind(operator.add, operator.add, operator.or_))
 
-# A result is converted to its target's dtype, so Cast has nothing else to do.
+# A result is converted to its target's dtype, so the casts have nothing else to do.
 PRIMITIVES: dict[str, Primitive] = {
     "Cast": Primitive(_same, 0.25),
+    "Bitcast": Primitive(_same, 0),
     "Add": _ADD,
     "AddV2": _ADD,
     "Sub": Primitive(operator.sub),
@@ -187,15 +151,21 @@ PRIMITIVES: dict[str, Primitive] = {
     "Erfc": Primitive(transcendental.erfc, 24),
     "Sin": Primitive(transcendental.sin, 12),
     "Cos": Primitive(transcendental.cos, 12),
+    "Tan": Primitive(transcendental.tan, 16),
+    "Asin": Primitive(inverses.asin, 14),
+    "Acos": Primitive(inverses.acos, 14),
+    "Atan": Primitive(inverses.atan, 14),
+    "Atan2": Primitive(inverses.atan2, 16),
+    "Sinh": Primitive(inverses.sinh, 14),
+    "Cosh": Primitive(inverses.cosh, 12),
+    "Asinh": Primitive(inverses.asinh, 28),
+    "Acosh": Primitive(inverses.acosh, 24),
+    "Atanh": Primitive(inverses.atanh, 20),
     "Pow": Primitive(_by_kind(_float_power, _integer_power), 50, lambda x, y: y < 0),
-    "FloorDiv": Primitive(
-        _by_kind(lambda x, y: (x / y).intrinsic("floor"), _floor_quotient), 40, _divides_by_zero
-    ),
-    "TruncateDiv": Primitive(
-        _by_kind(lambda x, y: (x / y).intrinsic("trunc"), _quotient), 40, _divides_by_zero
-    ),
-    "FloorMod": Primitive(_floor_remainder, 100, _divides_by_zero),
-    "TruncateMod": Primitive(_remainder, 100, _divides_by_zero),
+    "FloorDiv": Primitive(division.floor_quotient, 16, _divides_by_zero),
+    "TruncateDiv": Primitive(division.quotient, 12, _divides_by_zero),
+    "FloorMod": Primitive(division.floor_remainder, 16, _divides_by_zero),
+    "TruncateMod": Primitive(division.remainder, 12, _divides_by_zero),
     "Equal": Primitive(lambda x, y: x.equals(y)),
     "NotEqual": Primitive(lambda x, y: x.differs(y)),
     "Less": Primitive(operator.lt),
@@ -220,7 +190,15 @@ PRIMITIVES: dict[str, Primitive] = {
     "check index": Primitive(lambda i, count: _is_outside(i, count).select(0, i), 2, _is_outside),
     "require": Primitive(_same, 1, lambda x: x.equals(0)),
 }
-PRIMITIVES |= {
-    name: _from_c_library(name.lower())
-    for name in ("Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+
+# The ufuncs of floats that have no op of their own.
+UFUNCS = {
+    "copysign": Primitive(lambda x, y: x.intrinsic("copysign", y)),
+    "exp2": Primitive(transcendental.exp2, 8),
+    "floor_divide": Primitive(division.python_quotient, 24),
+    "hypot": Primitive(inverses.hypot, 20),
+    "log2": Primitive(transcendental.log2, 12),
+    "log10": Primitive(transcendental.log10, 30),
+    "signbit": Primitive(inverses.has_sign_bit),
 }
+PRIMITIVES |= UFUNCS

@@ -161,6 +161,7 @@ def _is_worthwhile(longer: Stage, shorter: Stage, threads: int) -> bool:
     blocks_apart = min(s.extent / s.grain for s in (shorter, longer.steps[-1]))
     return (
         len(longer.steps) <= _MAX_STEPS
+        and not (longer.steps[-1].is_ordered and threads > 1 and shorter.cost > longer.cost * 0.75)
         and blocks >= min(2 * threads, blocks_apart)
         and longer.row_bytes() * longer.grain <= _MAX_BLOCK_BYTES
         and longer.is_chain()

@@ -57,6 +57,7 @@ class Step(Item):
     cost = 1.0  # Nanoseconds on one core, roughly.
     arithmetic = 0.0  # The part of that during which it could prefetch.
     scratch = 0  # Bytes.
+    is_ordered = False  # Its rows are not independent after all, so one thread does them in turn.
     inline = False  # It is so small that a loop should hold a copy of its code.
 
     def emit(self, code: Code, span: Span) -> None:

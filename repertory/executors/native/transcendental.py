@@ -5,8 +5,9 @@ They do not depend on fused multiply-adds, though they are quicker with them.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -45,11 +46,11 @@ _HALF_LN2 = 0.3467
 _LOG_RANGE = 0.02944  # The largest s**2, where s = (m - 1) / (m + 1) and m is within sqrt(2) of 1.
 
 
-def _by_width(x: Register, single: Any, double: Any) -> Any:
+def by_width(x: Register, single: Any, double: Any) -> Any:
     return single if x.dtype == FLOAT32 else double
 
 
-def _polynomial(x: Register, coefficients: Sequence[float]) -> Any:
+def polynomial(x: Register, coefficients: Sequence[float]) -> Any:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total.multiply_add(x, coefficient)
@@ -77,7 +78,7 @@ def _sum(larger: Register, smaller: Register) -> Pair:
 
 def _ln2(x: Register) -> list[float]:
     """The first piece is short enough to be multiplied by any exponent exactly."""
-    return split(exact.LN2, *_by_width(x, (15, 24), (41, 53)))
+    return split(exact.LN2, *by_width(x, (15, 24), (41, 53)))
 
 
 def _reduce_by_ln2(x: Register) -> tuple[Any, Any, Any]:
@@ -89,7 +90,7 @@ def _reduce_by_ln2(x: Register) -> tuple[Any, Any, Any]:
 
 
 def _exp_tail(r: Register, terms: int = 0) -> Any:
-    return _polynomial(r, fit(exact.exp_tail, -_HALF_LN2, _HALF_LN2, terms or _by_width(r, 5, 11)))
+    return polynomial(r, fit(exact.exp_tail, -_HALF_LN2, _HALF_LN2, terms or by_width(r, 5, 11)))
 
 
 def _power_of_two(biased: Register, dtype: DType) -> Any:
@@ -111,10 +112,14 @@ def _exp_parts(x: Register, terms: int = 0) -> Pair:
     return (r * r).multiply_add(_exp_tail(r, terms), r), biased
 
 
+def _exp_near_zero(r: Register) -> Any:
+    return r.multiply_add(r.multiply_add(_exp_tail(r), 1), 1)
+
+
 def _scale_at_once(x: Register, n: Register) -> Register:
     """x * 2**n, by an instruction of AVX-512."""
     code, lanes = x.code, 64 // x.dtype.itemsize
-    name = f"llvm.x86.avx512.mask.scalef.{_by_width(x, 'ps', 'pd')}.512"
+    name = f"llvm.x86.avx512.mask.scalef.{by_width(x, 'ps', 'pd')}.512"
     options = [code.constant(-1, np.dtype(f"i{lanes // 8}")), code.constant(4, INT32)]
     parts = []
     for start in range(0, x.lanes, lanes):
@@ -127,8 +132,7 @@ def _scale_at_once(x: Register, n: Register) -> Register:
 def _exp_up_to_overflow(x: Register) -> Any:
     vanishes = x < _FORMATS[x.dtype].underflow  # Underflowing is very slow on some processors.
     n, biased, r = _reduce_by_ln2(x)
-    r = n.multiply_add(-_ln2(x)[1], r)
-    near_one = r.multiply_add(r.multiply_add(_exp_tail(r), 1), 1)
+    near_one = _exp_near_zero(n.multiply_add(-_ln2(x)[1], r))
     if x.code.target.vector_bytes == 64 and x.lanes > 1:
         return vanishes.select(0, _scale_at_once(near_one, n))
     return _scale(vanishes.select(0, near_one), vanishes.select(0, biased))
@@ -136,6 +140,20 @@ def _exp_up_to_overflow(x: Register) -> Any:
 
 def exp(x: Register) -> Any:
     return _exp_up_to_overflow(x.at_most(_FORMATS[x.dtype].overflow))
+
+
+def half_exp(x: Register) -> Any:
+    """Of a size. It overflows only where the result does."""
+    p, biased = _exp_parts(x.at_most(_FORMATS[x.dtype].overflow + 1))
+    return _scale(p + 1, biased - 1)
+
+
+def exp2(x: Register) -> Any:
+    form = _FORMATS[x.dtype]
+    x = x.at_most(form.bias + 2).at_least(-(form.bias + form.digits + 1))
+    shifted = x + (form.rounder + form.bias)
+    r = (x - (shifted - (form.rounder + form.bias))) * math.log(2)
+    return _scale(_exp_near_zero(r), shifted.reinterpret(form.integer))
 
 
 def expm1(x: Register) -> Any:
@@ -172,14 +190,18 @@ def _log_parts(x: Register) -> Pair:
     return f, exponent - is_denormal.select(x.like(base + form.digits), base)
 
 
-def _finite_log(x: Register, correction: Operand = None, terms: int = 0) -> Any:
-    f, n = _log_parts(x)
+def _log_near_one(f: Register, small: Operand, terms: int = 0) -> Any:
+    """log(1 + f) + small"""
     s = f / (f + 2)
     z = s * s
-    tail = _polynomial(z, fit(exact.log_tail, 0, _LOG_RANGE, terms or _by_width(x, 3, 7)))
-    high, low = _ln2(x)
+    tail = polynomial(z, fit(exact.log_tail, 0, _LOG_RANGE, terms or by_width(f, 3, 7)))
+    return s.multiply_add(z.multiply_add(tail, -f), small) + f
+
+
+def _finite_log(x: Register, correction: Operand = None, terms: int = 0) -> Any:
+    (f, n), (high, low) = _log_parts(x), _ln2(x)
     small = n * low if correction is None else n.multiply_add(low, correction)
-    return n.multiply_add(high, s.multiply_add(z.multiply_add(tail, -f), small) + f)
+    return n.multiply_add(high, _log_near_one(f, small, terms))
 
 
 def _with_log_limits(x: Register, finite: Register) -> Any:
@@ -191,6 +213,23 @@ def log(x: Register) -> Any:
     return _with_log_limits(x, _finite_log(x))
 
 
+def log2(x: Register) -> Any:
+    f, n = _log_parts(x)
+    return _with_log_limits(x, _log_near_one(f, 0).multiply_add(1 / math.log(2), n))
+
+
+def log10(x: Register) -> Any:
+    """It has bits to spare, so that a power of ten gives an integer."""
+    high, low = split(exact.LOG10_E, 53, 53)
+    if x.dtype == FLOAT32:
+        return _with_log_limits(
+            x, (_finite_log(x.convert(FLOAT64), terms=4) * high).convert(FLOAT32)
+        )
+    logarithm, log_error = _precise_log(x)
+    rounded, error = _product(logarithm, x.like(high))
+    return _with_log_limits(x, rounded + (error + (logarithm * low + log_error * high)))
+
+
 def log1p(x: Register) -> Any:
     rounded = x + 1
     finite = _finite_log(rounded, (x - (rounded - 1)) / rounded)
@@ -198,21 +237,21 @@ def log1p(x: Register) -> Any:
 
 
 def erf(x: Register) -> Any:
-    saturated = _by_width(x, 4.0, 6.0)
+    saturated = by_width(x, 4.0, 6.0)
     size = x.intrinsic("fabs").at_most(saturated)
-    tail = _polynomial(size * size, fit(exact.erf_tail, 0, 1, _by_width(x, 7, 13)))
-    logarithm = _polynomial(size - 1, fit(exact.log_erfc, 1, saturated, _by_width(x, 8, 24), 1))
+    tail = polynomial(size * size, fit(exact.erf_tail, 0, 1, by_width(x, 7, 13)))
+    logarithm = polynomial(size - 1, fit(exact.log_erfc, 1, saturated, by_width(x, 8, 24), 1))
     p, biased = _exp_parts(logarithm)
     far = (p + 1).multiply_add(-_power_of_two(biased, x.dtype), 1)
     return (size < 1).select(size.multiply_add(tail, size), far).intrinsic("copysign", x)
 
 
 def erfc(x: Register) -> Any:
-    largest, centre = _by_width(x, 10.25, 27.5), exact.ERFC_CENTRE
+    largest, centre = by_width(x, 10.25, 27.5), exact.ERFC_CENTRE
     size = x.intrinsic("fabs").at_most(largest)
     t = (size * 2) / (size + centre) - 1
     high = (largest - centre) / (largest + centre)
-    tail = _polynomial(t, fit(exact.erfc_tail, -1, high, _by_width(x, 11, 26)))
+    tail = polynomial(t, fit(exact.erfc_tail, -1, high, by_width(x, 11, 26)))
     square, square_error = _product(size, size)
     p, biased = _exp_parts(-square)
     divisor = size.multiply_add(2, 1)
@@ -226,46 +265,56 @@ def erfc(x: Register) -> Any:
 
 
 def sin(x: Register) -> Any:
-    return x.equals(0).select(x, _sine(x, 0, "sin"))
+    return x.equals(0).select(x, _circular("sin", x, functools.partial(_sine, 0)))
 
 
 def cos(x: Register) -> Any:
-    return _sine(x, 1, "cos")
+    return _circular("cos", x, functools.partial(_sine, 1))
 
 
-def _sine(x: Register, quarter_turns: int, name: str) -> Any:
+def tan(x: Register) -> Any:
+    return x.equals(0).select(x, _circular("tan", x, _tangent))
+
+
+def _sine(quarter_turns: int, sine: Register, cosine: Register, quadrant: Register) -> Any:
+    quadrant += quarter_turns
+    value = (quadrant & 1).equals(0).select(sine, cosine).reinterpret(quadrant.dtype)
+    return (value ^ (quadrant & 2) << (8 * sine.dtype.itemsize - 2)).reinterpret(sine.dtype)
+
+
+def _tangent(sine: Register, cosine: Register, quadrant: Register) -> Any:
+    is_even = (quadrant & 1).equals(0)
+    return is_even.select(sine, -cosine) / is_even.select(cosine, sine)
+
+
+def _circular(name: str, x: Register, combine: Callable[..., Any]) -> Any:
+    """`combine` gets the sine and cosine of what is left after whole quarter turns, and those."""
     form = _FORMATS[x.dtype]
     if x.code.target.has_fma:
-        limit, widths = _by_width(x, 2.0**17, 2.0**40), [form.digits] * 3
+        limit, widths = by_width(x, 2.0**17, 2.0**40), [form.digits] * 3
     else:  # Short pieces have exact products.
-        limit, widths = _by_width(x, (2.0**12, [12, 12, 12, 24]), (2.0**23, [30, 30, 30, 53]))
+        limit, widths = by_width(x, (2.0**12, [12, 12, 12, 24]), (2.0**23, [30, 30, 30, 53]))
     shifted = x.multiply_add(2 / math.pi, form.rounder)
     n, r = shifted - form.rounder, x
     for piece in split(exact.PI / 2, *widths):
         r = n.multiply_add(-piece, r)
     z = r * r
-    sine = (r * z).multiply_add(_polynomial(z, fit(exact.sin_tail, 0, 0.64, _by_width(x, 3, 7))), r)
-    cosine = z.multiply_add(_polynomial(z, fit(exact.cos_tail, 0, 0.64, _by_width(x, 4, 7))), 1)
-    quadrant = shifted.reinterpret(form.integer) + quarter_turns
-    value = (quadrant & 1).equals(0).select(sine, cosine).reinterpret(form.integer)
-    sign = (quadrant & 2) << (8 * x.dtype.itemsize - 2)
-    result = Variable((value ^ sign).reinterpret(x.dtype))
+    sine = (r * z).multiply_add(polynomial(z, fit(exact.sin_tail, 0, 0.64, by_width(x, 3, 7))), r)
+    cosine = z.multiply_add(polynomial(z, fit(exact.cos_tail, 0, 0.64, by_width(x, 4, 7))), 1)
+    result = Variable(combine(sine, cosine, shifted.reinterpret(form.integer)))
     is_large = x.intrinsic("fabs") > limit
     with x.code.when(is_large.any(), rarely=True):
-        result.set(is_large.select(from_c_library(name, x), result.get()))
+        result.set(is_large.select(_from_c_library(name, x), result.get()))
     return result.get()
 
 
-def from_c_library(name: str, *operands: Register) -> Any:
-    """Call a function of doubles for each lane."""
-    code, lanes = operands[0].code, operands[0].lanes
-    slots = [code.allocate(f"[{lanes} x double]") for _ in operands]
-    for operand, slot in zip(operands, slots, strict=True):
-        code.store(operand.convert(FLOAT64), slot)
-    with code.loop(0, lanes) as lane:
-        given = [code.load(slot, FLOAT64, lane) for slot in slots]
-        code.store(code.call(name, given, FLOAT64), slots[0], lane)
-    return code.load(slots[0], FLOAT64, lanes=lanes).convert(operands[0].dtype)
+def _from_c_library(name: str, x: Register) -> Any:
+    """Call a function of a double for each lane."""
+    code, slot = x.code, x.code.allocate(f"[{x.lanes} x double]")
+    code.store(x.convert(FLOAT64), slot)
+    with code.loop(0, x.lanes) as lane:
+        code.store(code.call(name, [code.load(slot, FLOAT64, lane)], FLOAT64), slot, lane)
+    return code.load(slot, FLOAT64, lanes=x.lanes).convert(x.dtype)
 
 
 def _precise_log(x: Register) -> Pair:
@@ -278,7 +327,7 @@ def _precise_log(x: Register) -> Pair:
     cube, cube_error = _product(z, s)
     cube_error = cube_error + z_error * s + z * s_error * 3
     two_thirds, thirds_error = split(Fraction(2, 3), 53, 53)
-    far = z * _polynomial(z, fit(exact.log_far_tail, 0, _LOG_RANGE, 8))
+    far = z * polynomial(z, fit(exact.log_far_tail, 0, _LOG_RANGE, 8))
     factor, factor_error = _sum(f.like(two_thirds), far)
     tail, tail_error = _product(cube, factor)
     tail_error = tail_error + cube_error * factor + cube * (factor_error + thirds_error)

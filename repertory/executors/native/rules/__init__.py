@@ -1,5 +1,5 @@
 """How each op is lowered. Importing this package registers the rules."""
 
-from repertory.executors.native.rules import arithmetic, control_flow, indexing, layout
+from repertory.executors.native.rules import arithmetic, control_flow, indexing, layout, scattering
 
-__all__ = ["arithmetic", "control_flow", "indexing", "layout"]
+__all__ = ["arithmetic", "control_flow", "indexing", "layout", "scattering"]

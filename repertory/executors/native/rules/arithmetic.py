@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from repertory.executors.native.plan import Plan, UnsupportedError, require_known, rule, shape_of
-from repertory.executors.native.primitives import PRIMITIVES
+from repertory.executors.native.primitives import PRIMITIVES, UFUNCS
+from repertory.executors.native.sequences import Scan
 from repertory.executors.native.views import View
 from repertory.graph.graph import Node
 from repertory.graph.op import OPS
 from repertory.graph.tensors import BOOL, INT32
 from repertory.kernels.reductions import reduction_axes, single_axis
 
-_MAX_SCALAR_CALLS = 256
 _MAX_SEARCHED = 2**16
 _COMBINERS = {
     "Sum": "AddV2",
@@ -30,14 +30,31 @@ _COMBINERS = {
 
 @rule(" ".join(PRIMITIVES.keys() & OPS.keys()))
 def _elementwise(plan: Plan, node: Node, *operands: View) -> View:
-    is_slow = PRIMITIVES[node.kind].is_scalar and math.prod(shape_of(node)) > _MAX_SCALAR_CALLS
-    if (
-        is_slow
-        or node.attrs.get("Truncate")
-        or not node.attrs.get("incompatible_shape_error", True)
-    ):
+    dtype = node.specs[0].dtype
+    if node.attrs.get("Truncate") or not node.attrs.get("incompatible_shape_error", True):
         raise UnsupportedError
-    return plan.compute(node.kind, *operands, dtype=node.specs[0].dtype)
+    source = operands[0].dtype
+    if node.kind == "Bitcast" and (source == BOOL or source.itemsize != dtype.itemsize):
+        raise UnsupportedError
+    return plan.compute(node.kind, *operands, dtype=dtype)
+
+
+@rule("_Ufunc _SmoothUfunc")
+def _ufunc(plan: Plan, node: Node, operands: list[View]) -> list[View]:
+    name, (dtype, *others) = node.attrs["function"], {view.dtype for view in operands}
+    if node.attrs["module"] != "numpy" or name not in UFUNCS or others or dtype.kind != "f":
+        raise UnsupportedError
+    return [plan.compute(name, *operands, dtype=node.specs[0].dtype)]
+
+
+@rule("Cumsum Cumprod")
+def _scan(plan: Plan, node: Node, x: View, axis_view: View) -> View:
+    axis = single_axis(require_known(axis_view), len(x.shape))
+    shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    terms, totals = plan.reshape(plan.contiguous(x), shape), plan.new(x.dtype, shape)
+    options = {name: node.attrs[name] for name in ("exclusive", "reverse")}
+    plan.add(Scan("AddV2" if node.kind == "Cumsum" else "Mul", terms, totals, **options))
+    return plan.reshape(totals, x.shape)
 
 
 @rule(" ".join(_COMBINERS))

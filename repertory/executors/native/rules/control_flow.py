@@ -99,3 +99,9 @@ def _branch(plan: Plan, node: Node, selector: View, inputs: list[View]) -> list[
 def _assert(plan: Plan, node: Node, condition: View, *data: Any) -> tuple[()]:
     plan.compute("require", _truth(plan, [condition]))
     return ()
+
+
+@rule("_Require")
+def _require(plan: Plan, node: Node, x: View, condition: View) -> View:
+    plan.compute("require", condition)
+    return x

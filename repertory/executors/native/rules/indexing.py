@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -70,20 +70,22 @@ def _gather(plan: Plan, node: Node, x: View, indices: View, axis_view: View) -> 
     return plan.compute("gather", table, plan.reshape(positions, spread), dtype=x.dtype)
 
 
-def _components(indices: View, node: Node) -> list[View]:
-    """The index along each axis, from a tensor of index vectors."""
+def positions_of(
+    plan: Plan, node: Node, indices: View, sizes: Sequence[int], strides: Sequence[int]
+) -> View:
+    """Where each index vector along the last axis points."""
     if node.attrs.get("bad_indices_policy") == "IGNORE":
         raise UnsupportedError
-    last = len(indices.shape) - 1
-    return [indices.slice(last, axis, 1).without(last) for axis in range(indices.shape[-1])]
+    last, positions = len(indices.shape) - 1, plan.constant(0, INT64)
+    for axis in range(indices.shape[-1]):
+        index = plan.checked_index(indices.slice(last, axis, 1).without(last), sizes[axis])
+        positions = plan.compute("AddV2", positions, plan.compute("Mul", index, strides[axis]))
+    return positions
 
 
 @rule("GatherNd")
 def _gather_by_vectors(plan: Plan, node: Node, x: View, indices: View) -> View:
-    positions: Any = plan.constant(0, INT64)
-    for axis, index in enumerate(_components(indices, node)):
-        distance = plan.compute("Mul", plan.checked_index(index, x.shape[axis]), x.strides[axis])
-        positions = plan.compute("AddV2", positions, distance)
+    positions = positions_of(plan, node, indices, x.shape, x.strides)
     kept = x.strides[indices.shape[-1] :]
     table = x.restrided(shape_of(node), (*[0] * len(positions.shape), *kept))
     positions = plan.reshape(positions, (*positions.shape, *[1] * len(kept)))
