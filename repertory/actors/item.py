@@ -9,7 +9,7 @@ from typing import NamedTuple
 from repertory import errors
 from repertory.actors.plans import Code, Plan, signature_of
 from repertory.errors import InvalidArgumentError
-from repertory.executors.compiler_thread import compiler
+from repertory.executors.compiler_thread import abandoned_if, compiler
 from repertory.executors.registry import Executor
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.graph import Graph
@@ -109,9 +109,11 @@ class Item:
         executor, context, generic, _ = self.built
         try:
             if executor.accelerate is not None and not self.is_freed:
-                narrow = specialize(generic.graph, specs, lower=True)
-                graph = executor.accelerate(narrow, context.device)
-                plan.adopt(Code(graph, executor.compile(graph, context), context), is_final=True)
+                with abandoned_if(lambda: self.is_freed):
+                    narrow = specialize(generic.graph, specs, lower=True)
+                    graph = executor.accelerate(narrow, context.device)
+                    code = Code(graph, executor.compile(graph, context), context)
+                    plan.adopt(code, is_final=True)
         except Exception as exception:
             logger.exception("Could not compile %r, so it stays on NumPy", self.key.function)
             plan.adopt(generic, is_final=True)

@@ -3,11 +3,43 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import threading
+from collections.abc import Callable, Iterator
 
+from repertory.mailbox.breathing import check_at_each_breath
 from repertory.mailbox.lane import Lane
 
 compiler = Lane("repertory-compiler")
+_exiting = threading.Event()
+
+
+class _Abandoned(BaseException):
+    """Not an Exception, since compilers take those to mean that a node cannot be compiled."""
+
+
+@contextlib.contextmanager
+def abandoned_if(is_unwanted: Callable[[], bool]) -> Iterator[None]:
+    """Leave the block at its next breath once its work is unwanted, or the program is ending."""
+
+    def check() -> None:
+        if is_unwanted() or _exiting.is_set():
+            raise _Abandoned
+
+    check_at_each_breath(check)
+    try:
+        with contextlib.suppress(_Abandoned):
+            yield
+    finally:
+        check_at_each_breath(None)
+
+
+def _finish() -> None:
+    """LLVM crashes if the process ends around it."""
+    _exiting.set()
+    compiler.join()
+
 
 os.register_at_fork(after_in_child=compiler.forget_thread)
-atexit.register(compiler.join, 10.0)  # LLVM crashes if the process ends around it.
+atexit.register(_finish)

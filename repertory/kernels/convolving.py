@@ -25,11 +25,13 @@ def convolve(xp: ArrayNamespace, x: Array, filters: Array, window: Window) -> Ar
     shape = (len(x), *window.output, filters.shape[-1])
     if not (x.size and math.prod(shape)):
         return xp.zeros(shape, x.dtype)
+    if xp is not np:
+        return xp.convolve_windows(x, filters, window)
     groups = x.shape[-1] // filters.shape[-2]
     padded = window.pad(xp, x)
-    if xp is not np or (groups == 1 and math.prod(window.sizes) == 1):
-        terms = (_mix(xp, padded[index], filters[tap], groups) for tap, index in window.taps())
-        return sum(terms, next(terms))
+    if groups == 1 and math.prod(window.sizes) == 1:
+        ((tap, index),) = window.taps()
+        return _mix(padded[index], filters[tap], groups)
     result = np.empty(shape, x.dtype)
     if groups > 1 and filters.shape[-2] == 1:
         _convolve_depthwise(padded, filters, window, result)
@@ -43,12 +45,15 @@ def input_gradient(
 ) -> Array:
     total = xp.zeros((len(dy), *window.padded, channels), dy.dtype)
     if dy.size and total.size:
+        if xp is not np:
+            shape = (len(dy), *window.input, channels)
+            return xp.pull_back(lambda x: xp.convolve_windows(x, filters, window), shape, dy)
         groups = channels // filters.shape[-2]
         split = filters.reshape(*filters.shape[:-1], groups, -1).swapaxes(-1, -3)
         transposed = split.reshape(*window.sizes, -1, channels)
-        for batch in _batches(xp, dy):
+        for batch in _batches(dy):
             for tap, index in window.taps():
-                share = _mix(xp, dy[batch], transposed[tap], groups)
+                share = _mix(dy[batch], transposed[tap], groups)
                 total = add_at(xp, total, (batch, *index[1:]), share)
     return total[window.interior]
 
@@ -58,8 +63,10 @@ def filter_gradient(xp: ArrayNamespace, x: Array, dy: Array, window: Window, dep
     total = xp.zeros((*window.sizes, depth, dy.shape[-1]), x.dtype)
     if not (x.size and dy.size):
         return total
+    if xp is not np:
+        return xp.pull_back(lambda f: xp.convolve_windows(x, f, window), total.shape, dy)
     groups = x.shape[-1] // depth
-    for batch in _batches(xp, dy):
+    for batch in _batches(dy):
         padded = window.pad(xp, x[batch])
         right = dy[batch].reshape(-1, groups, dy.shape[-1] // groups)
         for tap, index in window.taps():
@@ -72,7 +79,7 @@ def filter_gradient(xp: ArrayNamespace, x: Array, dy: Array, window: Window, dep
     return total
 
 
-def _mix(xp: ArrayNamespace, x: Array, weights: Array, groups: int) -> Array:
+def _mix(x: Array, weights: Array, groups: int) -> Array:
     """Apply one tap's weights, [channels in a group, outputs], to every pixel."""
     depth, outputs = weights.shape
     if depth == 1:
@@ -85,8 +92,8 @@ def _mix(xp: ArrayNamespace, x: Array, weights: Array, groups: int) -> Array:
     return mixed.reshape(*x.shape[:-1], outputs)
 
 
-def _batches(xp: ArrayNamespace, x: Array) -> Iterator[slice]:
-    step = max(_BAND_BYTES * len(x) // x.nbytes, 1) if xp is np else len(x)
+def _batches(x: Array) -> Iterator[slice]:
+    step = max(_BAND_BYTES * len(x) // x.nbytes, 1)
     for start in range(0, len(x), step):
         breathe()
         yield slice(start, start + step)

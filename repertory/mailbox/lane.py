@@ -66,7 +66,7 @@ class Lane:
             await anyio.sleep(delay)
             delay = min(2 * delay, 0.02)
 
-    def join(self, timeout: float) -> None:
+    def join(self, timeout: float | None = None) -> None:
         self.rest()
         if (thread := self._thread) is not None:
             thread.join(timeout)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from repertory.executors.xla import namespace
 from repertory.graph.control_flow import BRANCHINGS, branches_of
 from repertory.graph.graph import Edge, Graph, Node
 from repertory.graph.tensors import BOOL, NUMERIC, Array, TensorSpec
@@ -60,7 +61,7 @@ class Lowering:
         if (rule := _rule_for(node)) is not None:
             results = rule(self, op, *op.group(inputs))
         else:
-            results = op.kernel(jnp, *op.group(inputs))
+            results = op.kernel(namespace, *op.group(inputs))
         outputs = [jnp.asarray(result) for result in op.flatten(results)]
         for output, spec in zip(outputs, node.specs, strict=True):
             if (output.dtype, output.shape) != (spec.dtype, spec.shape):
