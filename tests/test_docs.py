@@ -28,7 +28,7 @@ def with_snippets():
             yield pytest.param(page, id=page.name, marks=marks)
 
 
-@pytest.mark.parametrize("page", with_snippets())
+@pytest.mark.parametrize("page", list(with_snippets()))
 def test_snippets_run(page, tmp_path, monkeypatch):
     for package in NEEDS.get(page.name, ()):
         pytest.importorskip(package, reason=f"needs {package}")
