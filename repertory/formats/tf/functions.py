@@ -39,6 +39,7 @@ _RENAMED = {
     "PlaceholderWithDefault": "Identity",
     "GuaranteeConst": "Identity",
     "DebugGradientIdentity": "Identity",
+    "BatchFunction": "StatefulPartitionedCall",  # Joining calls is for `runtime.batcher`.
 }
 
 
@@ -157,6 +158,12 @@ class Functions(Mapping[str, RawNode]):
             return RawNode(name, f"{op} ({what})")
         if op == "PlaceholderWithDefault":
             attrs["T"] = attrs["dtype"]
+        if op == "BatchFunction":
+            attrs = {
+                "f": attrs["f"],
+                "Tin": attrs["Tin"] + attrs["Tcaptured"],
+                "Tout": attrs["Tout"],
+            }
         if op == "IdentityN":
             attrs |= custom_gradients.marks(proto)
         op = _RENAMED.get(op, op)

@@ -7,7 +7,7 @@ Switch, the body and NextIteration, and leaves by Exit.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from repertory.errors import InvalidArgumentError
 from repertory.formats.tf.body import Body, RawNode, Source
@@ -28,6 +28,7 @@ def rewrite_loops(body: Body, define: Define) -> Body:
     outside = []
     for node in body.nodes.values():
         frames = [inside[name] for name in node.producers() if name in inside]
+        _check_frames(node, body, inside)
         frame, depth = max(frames, key=lambda found: found[1], default=(b"", 0))
         if node.op == "Enter":
             frame, depth = frame if depth else node.attrs["frame_name"], depth + 1
@@ -47,6 +48,15 @@ def rewrite_loops(body: Body, define: Define) -> Body:
     if stranded := inside.keys() & {*(edge.node for edge in body.outputs), *body.targets}:
         raise InvalidArgumentError(f"{min(stranded)!r} is inside a loop, so it has no one value")
     return body.with_nodes(nodes.values())
+
+
+def _check_frames(node: RawNode, body: Body, inside: Mapping[str, tuple[bytes, int]]) -> None:
+    """The constants that our own rewriting adds belong to no frame."""
+    sources = [
+        e.node for e in node.inputs if body.nodes[e.node].op not in ("NextIteration", "Const")
+    ]
+    if len({inside.get(name) for name in sources}) > 1:
+        raise InvalidArgumentError(f"Node {node.name!r} has inputs from different frames")
 
 
 def _loop(

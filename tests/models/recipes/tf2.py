@@ -60,6 +60,15 @@ def tf2_bfloat16(case):
     record_saved_model(case, serving({"x": floats(3)}, {"x": special}))
 
 
+def tf2_batched(case):
+    """BatchFunction, as models for TensorFlow Serving have it."""
+    m = _dense()
+    batched = tf.nondifferentiable_batch_function(1, 8, 10)(lambda x: (x @ m.w1, -x))
+    serve = signature(lambda x: dict(zip("yz", batched(x), strict=True)), x=(tf.float32, None, 4))
+    tf.saved_model.save(m, str(case / "model"), serve)
+    record_saved_model(case, serving({"x": floats(2, 4)}))
+
+
 def tf2_sharded(case):
     """Variables are cut into slices, across many files."""
     module = _dense()
