@@ -1,16 +1,24 @@
 """One SGD step of the digits MLP at batch 64, against tf.function and jax.jit, all awaited.
 
 Each contender keeps its weights where it likes; a batch goes in and the loss comes out as NumPy.
+Also how the time to trace and optimise a function grows with its size.
 """
 
+import argparse
 import os
+import statistics
+import time
 
 import numpy as np
 
 import repertory as rp
 from benchmarks import harness, workloads
 from benchmarks.harness import against, duration
+from repertory.graph.instantiate import instantiate
+from repertory.graph.linking import link
+from repertory.graph.passes import specialize
 
+MAX_GROWTH = 12
 SIZES = (64, 128, 10)
 RATE = 0.05
 TARGETS = {"tf.function": 2, "tf.function, XLA": 2, "jax.jit": 1}
@@ -74,6 +82,42 @@ def tensorflow_step(xla):
     return lambda x, labels: update(x, labels).numpy()
 
 
+def chain(size):
+    """A function of about `size` nodes, each depending on the one before."""
+
+    def function(x):
+        y = x
+        for number in range(size // 5):
+            y = np.tanh(y * x + (number + 0.5)) - y
+        return y.sum()
+
+    return function
+
+
+def seconds_to_prepare(transform, size):
+    """From Python code to the optimised graph that the compiler is given."""
+    began = time.perf_counter()
+    concrete, _ = transform(chain(size)).resolve((workloads.floats(8),), {})
+    graph = link(instantiate(concrete.library, concrete.ref), concrete.library)
+    specialize(graph, graph.input_specs, lower=True)
+    return time.perf_counter() - began
+
+
+def measure_scaling(rounds=5):
+    """A round handles as many nodes of each size, so both pay for their garbage collections."""
+    harness.print_header("Traced and optimised", "1,000 nodes", "10,000 nodes", "Growth")
+    for name, transform in (("A function", rp.function), ("Its gradient", rp.grad)):
+        seconds_to_prepare(transform, 10)
+        small, large = [], []
+        for _ in range(rounds):
+            small.append(statistics.mean(seconds_to_prepare(transform, 1000) for _ in range(10)))
+            large.append(seconds_to_prepare(transform, 10_000))
+        small, large = statistics.median(small), statistics.median(large)
+        verdict = "" if large / small <= MAX_GROWTH else ", MISSED"
+        growth = f"{large / small:.1f}x (target at most {MAX_GROWTH}x{verdict})"
+        harness.print_row(name, duration(small), duration(large), growth)
+
+
 async def measure(loop):
     x = workloads.floats(64, SIZES[0])
     labels = np.eye(SIZES[-1], dtype=np.float32)[np.arange(64) % SIZES[-1]]
@@ -97,11 +141,17 @@ async def measure(loop):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", choices=["step", "scaling"])
+    only = parser.parse_args().only
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     print(harness.machine())
-    harness.print_header("Loop", "Ours", *TARGETS)
-    for loop in harness.LOOPS:
-        harness.run_on(loop, measure, loop)
+    if only != "step":
+        measure_scaling()
+    if only != "scaling":
+        harness.print_header("Loop", "Ours", *TARGETS)
+        for loop in harness.LOOPS:
+            harness.run_on(loop, measure, loop)
 
 
 if __name__ == "__main__":

@@ -14,14 +14,13 @@ from repertory.errors import Error, NotFoundError
 from repertory.graph.activity import ACTIVE, DIFFERENTIABLE, Activity
 from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef
 from repertory.graph.builder import Builder
-from repertory.graph.control_flow import branches_of, has_dtypes, invariants, loop_of
+from repertory.graph.callees import Callees
+from repertory.graph.control_flow import branches_of, invariants, loop_of
 from repertory.graph.control_gradients import record_branching, record_call, record_loop
-from repertory.graph.graph import Edge, Function, Graph, Node
+from repertory.graph.graph import Edge, Graph, Node
 from repertory.graph.halves import Halves
 from repertory.graph.inlining import callee_of
-from repertory.graph.instantiate import instantiate
 from repertory.graph.library import FunctionLibrary
-from repertory.graph.linking import Linker
 from repertory.graph.op import Op
 from repertory.graph.passes import tidy
 from repertory.graph.pullbacks import Pullback, Recorded, or_zeros, placed, shaped_like, zeros_like
@@ -29,8 +28,8 @@ from repertory.graph.rewrite import copy_node, splice
 from repertory.graph.tensors import INTEGER, VARIANT, DType, TensorSpec
 from repertory.graph.value import Value
 
-_Step: TypeAlias = tuple[Node, list[Value], list[int], Pullback]
-_REMOTE_DEPTH = 4
+_Step: TypeAlias = tuple[Node, str, str, list[Value], Pullback]
+"""A node, the device and the source of its copy, that copy's inputs, and its pullback."""
 
 
 def vjp(
@@ -63,12 +62,9 @@ class Backprop:
     def __init__(self, library: FunctionLibrary, dtypes: Collection[DType]) -> None:
         self.library = library
         self._dtypes = INTEGER if DIFFERENTIABLE.isdisjoint(dtypes) else DIFFERENTIABLE
-        self.activity = Activity(self._dtypes, self._remote_body)
-        self._remote_bodies: dict[Function, Graph | None] = {}
-
-    def link(self, graph: Graph) -> Graph:
-        """The form that the other methods take: calls with no gradient of their own are inlined."""
-        return Linker(self.library, self._has_own_gradient).link(graph, lower=False)
+        self._callees = Callees(library)
+        self.link = self._callees.link
+        self.activity = Activity(self._dtypes, self._callees.remote_body)
 
     def differentiate(self, graph: Graph, wrt: Sequence[int], seeded: Sequence[int]) -> Graph:
         """As `vjp`. The forward pass comes before the first dy argument, and the rest after it."""
@@ -102,7 +98,7 @@ class Backprop:
         wrt: Sequence[int],
         seeded: Sequence[int],
     ) -> Recorded:
-        """Add the forward pass of `graph` to `builder`. The pullback adds the backward pass."""
+        """Add the forward pass of `graph` to `builder`. Call the pullback once, for the rest."""
         wrt = [position for position in wrt if graph.input_dtypes[position] in self._dtypes]
         ways = self.activity.reach(graph, wrt).ways
         needed = self.activity.needed(graph, seeded)
@@ -114,8 +110,7 @@ class Backprop:
                 return None
             active = [i for i, edge in enumerate(node.inputs) if ways[edge] & ACTIVE]
             results, pullback = self._record_node(builder, node, operands, active, slots)
-            where = node._replace(device=builder.device, source=builder.source)
-            steps.append((where, operands, active, pullback))
+            steps.append((node, builder.device, builder.source, operands, pullback))
             return results
 
         outputs, must_run = splice(builder, graph, inputs, visit)
@@ -140,7 +135,7 @@ class Backprop:
         callee = callee_of(node)
         if isinstance(callee, Graph):
             return self._record_inside(builder, node, callee, inputs, wrt, slots)
-        if callee is not None and self._has_own_gradient(callee):
+        if callee is not None and self._callees.has_own_gradient(callee):
             return _record_symbolic(builder, node, inputs, callee)
         if callee is not None:
             return record_call(builder, node, inputs, wrt, slots)
@@ -159,7 +154,7 @@ class Backprop:
     ) -> Recorded:
         """A traced callee is differentiated here, where the gradients of its kernels are known."""
         wrt = [position - 1 for position in wrt]
-        body = self._remote_body(node) if isinstance(node.attrs["f"], Graph) else None
+        body = self._callees.remote_body(node) if isinstance(node.attrs["f"], Graph) else None
         halves = None if body is None else self.halves(body, wrt, slots)
         return record_call(builder, node, inputs, wrt, slots, halves)
 
@@ -174,34 +169,6 @@ class Backprop:
     ) -> Recorded:
         with builder.scope(prefix=f"{builder.prefix}{node.name}/"):
             return self.record(builder, body, inputs, wrt, slots)
-
-    def _remote_body(self, node: Node) -> Graph | None:
-        self._look_into(node.attrs["f"], _REMOTE_DEPTH)
-        body, op = self._remote_bodies[node.attrs["f"]], node.op
-        return body if body and has_dtypes(body, op.input_dtypes[1:], op.output_dtypes) else None
-
-    def _look_into(self, function: Function, depth: int) -> None:
-        """Link a remote callee. A named one that recurses, or lies too deep, stays unknown."""
-        if function in self._remote_bodies:
-            return
-        if isinstance(function, Graph):
-            self._remote_bodies[function] = self.link(function)
-            return
-        self._remote_bodies[function] = None
-        if not depth or function.name not in self.library or self._has_own_gradient(function):
-            return
-        try:
-            body = self.link(instantiate(self.library, function))
-        except Error:
-            return  # Running it reports that.
-        callees = [node.attrs["f"] for node in body.walk() if node.kind == "RemoteCall"]
-        for callee in callees:
-            self._look_into(callee, depth - 1)
-        if all(self._remote_bodies[callee] for callee in callees):
-            self._remote_bodies[function] = body
-
-    def _has_own_gradient(self, function: FunctionRef) -> bool:
-        return self.library.find_gradient(function.name) is not None
 
 
 def _sweep_back(
@@ -223,15 +190,16 @@ def _sweep_back(
         if seed is not None and ways[edge] & ACTIVE:
             contribute(edge, seed)
     outer = builder.prefix or "gradient/"
-    for node, inputs, active, pullback in reversed(steps):
+    while steps:  # Each goes as soon as it is done, which keeps a large graph's heap small.
+        node, device, source, inputs, pullback = steps.pop()
         dys = [totals.pop(edge, None) for edge in node.outputs]
         if all(dy is None for dy in dys):
             continue
-        with builder.scope(prefix=f"{outer}{node.name}/", device=node.device, source=node.source):
+        with builder.scope(prefix=f"{outer}{node.name}/", device=device, source=source):
             dxs = pullback(dys)
-            for position in active:
-                if (dx := dxs[position]) is not None:
-                    contribute(node.inputs[position], shaped_like(dx, inputs[position].spec))
+            for edge, x, dx in zip(node.inputs, inputs, dxs, strict=False):
+                if dx is not None and ways[edge] & ACTIVE:
+                    contribute(edge, shaped_like(dx, x.spec))
     return [totals.get(Edge(node.name)) for node in graph.arguments]
 
 

@@ -19,7 +19,7 @@ from repertory.graph.library import FunctionLibrary
 from repertory.graph.pullbacks import Recorded, or_zeros, placed, shaped_like
 from repertory.graph.rewrite import splice
 from repertory.graph.tensors import INT64, VARIANT, TensorSpec
-from repertory.graph.value import Value
+from repertory.graph.value import Value, ops
 
 _COUNTER = TensorSpec(INT64, ())
 
@@ -85,37 +85,58 @@ def record_branching(
     wrt: list[int],
     seeded: list[int],
 ) -> Recorded:
-    """Each residual of each branch has its own tape, which is empty unless that branch ran."""
+    """Each residual of each branch is a further result, which is blank unless that branch ran."""
     originals = branches_of(node.op)
     taping = []
     for original, branch in zip(originals, branches, strict=True):
         builder, (arguments,) = _begin(outer, original.input_specs)
         results, residuals = branch.forward(builder, arguments)
-        empty = empty_tape(builder)
         for other in branches:
             if other is branch:
-                results += [push(empty, residual) for residual in residuals]
+                results += map(_wrapped, residuals, branch.residual_specs)
             else:
-                results += [empty] * len(other.residual_specs)
+                results += [_blank(builder, spec) for spec in other.residual_specs]
         taping.append(builder.finish(original.name, results))
     results = outer.apply(with_branches(node.op, taping), inputs, name=node.name)
-    outputs, all_tapes = results[: len(node.specs)], results[len(node.specs) :]
+    outputs, all_saved = results[: len(node.specs)], results[len(node.specs) :]
 
     def pullback(seeds: Sequence[Value | None]) -> list[Value | None]:
         backward: list[Graph] = []
-        tape_specs = [branch.tape_specs for branch in branches]
+        saved_specs = [[*map(_wrapped_spec, branch.residual_specs)] for branch in branches]
         for original, branch in zip(originals, branches, strict=True):
-            layout = (original.input_specs, branch.seed_specs, *tape_specs)
-            builder, (arguments, dys, *tapes) = _begin(outer, *layout)
-            _, residuals = pop_each(tapes[len(backward)], branch)
+            layout = (original.input_specs, branch.seed_specs, *saved_specs)
+            builder, (arguments, dys, *saved) = _begin(outer, *layout)
+            residuals = [*map(_unwrapped, saved[len(backward)], branch.residual_specs)]
             shared = [arguments[position] for position in branch.shared]
             gradients = branch.backward(builder, shared, residuals, dys)
             backward.append(builder.finish(f"{original.name}_backward", gradients))
-        operands = [*inputs, *or_zeros(seeds, outputs, seeded), *all_tapes]
+        operands = [*inputs, *or_zeros(seeds, outputs, seeded), *all_saved]
         gradients = outer.apply(with_branches(node.op, backward), operands)
         return [None, *placed(gradients, wrt, len(inputs) - 1)]
 
     return Recorded(outputs, pullback)
+
+
+def _wrapped_spec(spec: TensorSpec) -> TensorSpec:
+    """A residual leaves its branch as it is, which compiles, if zeros can stand in for it."""
+    return spec if spec.is_dense else TensorSpec(VARIANT, (), spec)
+
+
+def _wrapped(residual: Value, spec: TensorSpec) -> Value:
+    return residual if spec.is_dense else push(empty_tape(residual.builder), residual)
+
+
+def _unwrapped(saved: Value, spec: TensorSpec) -> Value:
+    return saved if spec.is_dense else pop(saved, spec)[1]
+
+
+def _blank(builder: Builder, spec: TensorSpec) -> Value:
+    if not spec.is_dense:
+        return empty_tape(builder)
+    zeros: Value = ops.BroadcastTo(
+        builder.constant(0, spec.dtype), builder.constant(spec.shape, INT64)
+    )
+    return zeros
 
 
 def record_call(

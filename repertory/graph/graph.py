@@ -167,10 +167,10 @@ def functions_in(attrs: Attrs) -> Iterator[Function]:
 
 def map_functions(attrs: Attrs, change: Any) -> dict[str, Any]:
     """Copy `attrs`, with each function `f` in them replaced by `change(f)`."""
+    return {name: _mapped(value, change) for name, value in attrs.items()}
 
-    def visit(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple([visit(item) for item in value])
-        return change(value) if isinstance(value, FunctionValue | FunctionRef) else value
 
-    return {name: visit(value) for name, value in attrs.items()}
+def _mapped(value: Any, change: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_mapped(item, change) for item in value])
+    return change(value) if isinstance(value, FunctionValue | FunctionRef) else value

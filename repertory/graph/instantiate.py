@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -193,33 +194,29 @@ def _in_dependency_order(function: FunctionDef, arguments: set[str]) -> Iterator
 
 def add_graph(library: FunctionLibrary, graph: Graph, attrs: Attrs | None = None) -> FunctionRef:
     """Store a graph, and those that it holds, as functions. Names get a suffix if taken."""
-    refs: dict[Graph, FunctionRef] = {}
+    return _store(library, {}, graph, attrs)
 
-    def store(function: Function, own_attrs: Attrs | None = None) -> FunctionRef:
-        if isinstance(function, FunctionRef):
-            return function
-        if function not in refs:
-            nodes = _node_defs(function, store)
-            name = library.unused_name(function.name)
-            outputs = _arg_defs(
-                [f"y{i}" for i in range(len(function.outputs))], function.output_specs
-            )
-            inputs = _arg_defs([node.name for node in function.arguments], function.input_specs)
-            ret = zip(outputs, function.outputs, strict=True)
-            library.add(
-                FunctionDef(
-                    name,
-                    Signature(inputs, outputs),
-                    nodes,
-                    {arg.name: _tensor_name(function, edge) for arg, edge in ret},
-                    control_ret={node: node for node in function.control_outputs},
-                    attrs=own_attrs,
-                )
-            )
-            refs[function] = FunctionRef(name)
-        return refs[function]
 
-    return store(graph, attrs)
+def _store(
+    library: FunctionLibrary,
+    refs: dict[Graph, FunctionRef],
+    graph: Function,
+    attrs: Attrs | None = None,
+) -> FunctionRef:
+    if isinstance(graph, FunctionRef):
+        return graph
+    if graph not in refs:
+        nodes = _node_defs(graph, functools.partial(_store, library, refs))
+        name = library.unused_name(graph.name)
+        inputs = _arg_defs([node.name for node in graph.arguments], graph.input_specs)
+        outputs = _arg_defs([f"y{i}" for i in range(len(graph.outputs))], graph.output_specs)
+        pairs = zip(outputs, graph.outputs, strict=True)
+        ret = {arg.name: _tensor_name(graph, edge) for arg, edge in pairs}
+        control_ret = {node: node for node in graph.control_outputs}
+        signature = Signature(inputs, outputs)
+        library.add(FunctionDef(name, signature, nodes, ret, control_ret=control_ret, attrs=attrs))
+        refs[graph] = FunctionRef(name)
+    return refs[graph]
 
 
 def _arg_defs(names: Sequence[str], specs: Sequence[TensorSpec]) -> tuple[ArgDef, ...]:
@@ -235,10 +232,10 @@ def _node_defs(graph: Graph, store: Any) -> list[NodeDef]:
             node.name,
             node.kind,
             (
-                *(_tensor_name(graph, edge) for edge in node.inputs),
-                *(f"^{name}" for name in node.control_inputs),
+                *[_tensor_name(graph, edge) for edge in node.inputs],
+                *[f"^{name}" for name in node.control_inputs],
             ),
-            map_functions(node.attrs, store),
+            map_functions(node.attrs, store) if node.op.functions else node.attrs,
             node.device,
             node.source,
         )
@@ -250,7 +247,10 @@ def _tensor_name(graph: Graph, edge: Edge) -> str:
     node, position = graph.by_name[edge.node], edge.slot
     if node.kind == "_Arg":
         return node.name
-    for arg in node.op.definition.signature.outputs:
+    outputs = node.op.definition.signature.outputs
+    if len(outputs) == 1:
+        return f"{node.name}:{outputs[0].name}:{position}"
+    for arg in outputs:
         count = len(arg.dtypes(node.attrs))
         if position < count:
             break

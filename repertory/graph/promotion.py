@@ -15,7 +15,7 @@ from repertory.graph.control_flow import branches_of, invariants, loop_of, with_
 from repertory.graph.graph import Edge, Graph, Node, map_functions
 from repertory.graph.op import Op
 from repertory.graph.rewrite import copy_node, splice
-from repertory.graph.tensors import BOOL, NUMERIC, TensorSpec
+from repertory.graph.tensors import TensorSpec
 from repertory.graph.value import Value
 from repertory.graph.variables import is_owned
 
@@ -72,8 +72,7 @@ def _is_plain_variable(node: Node) -> bool:
     """Whether it names an array of a fixed shape, with a Python object behind it."""
     if node.kind != "VarHandleOp" or not is_owned(node.attrs["shared_name"]):
         return False
-    spec = _content(node.op)
-    return spec.is_static and (spec.dtype in NUMERIC or spec.dtype == BOOL)
+    return _content(node.op).is_dense
 
 
 def _content(handle: Op) -> TensorSpec:

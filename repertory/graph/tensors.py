@@ -93,6 +93,11 @@ class TensorSpec(NamedTuple):
     def is_static(self) -> bool:
         return self.shape is not None and None not in self.shape
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a known number of numbers or booleans."""
+        return self.is_static and not self.dtype.hasobject
+
     def admits(self, shape: tuple[int, ...]) -> bool:
         return self.shape is None or (
             len(self.shape) == len(shape)

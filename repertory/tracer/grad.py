@@ -12,9 +12,10 @@ from repertory.errors import InvalidArgumentError
 from repertory.graph import trees
 from repertory.graph.activity import ACTIVE, THROUGH_INTEGER, THROUGH_VARIABLE
 from repertory.graph.backprop import Backprop
+from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge, Graph
-from repertory.graph.pullbacks import shaped_like
-from repertory.graph.rewrite import splice
+from repertory.graph.pruning import prune
+from repertory.graph.pullbacks import or_zeros, placed, shaped_like
 from repertory.graph.tensors import FLOATING, INEXACT
 from repertory.graph.value import Value, ops
 from repertory.kernels.tapes import NoGradient
@@ -173,19 +174,28 @@ def _add_gradient(traced: Subgraph, labels: Sequence[str]) -> list[Value]:
     """Add the function and its backward pass to the trace. Gives its outputs, then gradients."""
     builder, wrt = active_trace().builder, range(len(labels))
     backprop = Backprop(builder.library, INEXACT)
-    forward = backprop.link(traced.graph)
+    forward = traced.graph
+    if any(node.op.functions for node in forward.nodes):
+        forward = backprop.link(forward)
     _check_paths(backprop, forward, labels)
-    whole = backprop.differentiate(forward, wrt, [0])
-    for node in whole.walk():
-        if isinstance(node.op, NoGradient):
-            where = f" at {node.source}" if node.source else ""
-            raise refuse(f"{node.op.message}{where}. {_CUT_IT}", type(node.op.error))
+    size = len(builder.nodes)
     with builder.scope(strict=False, source=user_line()):
-        seed = builder.constant(1, forward.output_dtypes[0])
-        outputs, must_run = splice(builder, whole, [*traced.inputs, seed])
-        builder.must_run += must_run
+        outputs, pullback = backprop.record(builder, forward, traced.inputs, wrt, [0])
+        seeds = placed([builder.constant(1, outputs[0].dtype)], [0], len(outputs))
+        outputs += or_zeros(pullback(seeds), traced.inputs, wrt)
         specs = [*traced.graph.output_specs, *(traced.inputs[position].spec for position in wrt)]
-        return [shaped_like(output, spec) for output, spec in zip(outputs, specs, strict=True)]
+        outputs = [shaped_like(output, spec) for output, spec in zip(outputs, specs, strict=True)]
+    _check_rules(Graph(forward.name, tuple(builder.nodes_since(size)), ()), builder, outputs)
+    return outputs
+
+
+def _check_rules(added: Graph, builder: Builder, outputs: list[Value]) -> None:
+    """Refuse a missing gradient now, unless nothing turns out to need it."""
+    if any(isinstance(node.op, NoGradient) for node in added.walk()):
+        for node in prune(builder.finish(added.name, outputs)).walk():
+            if isinstance(node.op, NoGradient):
+                where = f" (at {node.source})" if node.source else ""
+                raise refuse(f"{node.op.message}{where}. {_CUT_IT}", type(node.op.error))
 
 
 def _check_paths(backprop: Backprop, graph: Graph, labels: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """What `rp.grad` takes, gives and refuses."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -105,6 +106,10 @@ def test_it_follows_what_the_function_reads_from_outside():
     assert gradient(1.0) == 5
 
 
+def test_a_detour_through_python_numbers_loses_no_gradient():
+    assert rp.grad(lambda x: float(x) * x + math.exp(x))(3.0) == pytest.approx(6 + math.exp(3))
+
+
 def test_a_complex_gradient_points_uphill():
     assert rp.grad(lambda z: np.abs(z) ** 2)(np.complex128(3 + 4j)) == pytest.approx(6 + 8j)
 
@@ -197,7 +202,7 @@ def test_variables_as_arguments():
         (lambda: rp.grad(lambda x: x, 1)(1.0), "the call has 1 positional"),
         (lambda: rp.grad(lambda x: x)(x=1.0), "Pass that argument by position"),
         (lambda: rp.grad(lambda x: x, (0, -1))(1.0), "twice"),
-        (lambda: rp.grad(lambda x: float(x) * x)(1.0), "cannot become a Python number"),
+        (lambda: rp.grad(lambda x: x if x > 0 else -x)(1.0), "Use rp.cond"),
         (lambda: rp.grad(np.sin, "x"), "argnums must be"),
         (lambda: rp.grad(X), "takes a function"),
     ],
