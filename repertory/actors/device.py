@@ -30,6 +30,7 @@ from repertory.mailbox.loop import Loop
 # What a run costs the loop besides its kernels.
 _DIRECT_OVERHEAD_SECONDS = 2e-6
 _INLINE_OVERHEAD_SECONDS = 20e-6
+_NO_NEEDS = Needs(frozenset(), writes_variables=False, blocks=False)
 _UNKNOWN_NEEDS = Needs(frozenset(), writes_variables=True, blocks=True)
 _BUILT_IN = {READ_VARIABLES: read_variables, ASSIGN_VARIABLE: assign_variable}
 
@@ -101,6 +102,20 @@ class DeviceActor(Endpoint):
         self.latencies.append(seconds)
         return results
 
+    def run_from_outside(self, item: Item, args: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """From any thread: run a quick plan that needs nothing of this actor's, or return None."""
+        plan = item.plans.get(signature_of(args))
+        if plan is None or (direct := plan.direct) is None or item.needs != _NO_NEEDS:
+            return None
+        if plan.code.graph.stateful:
+            return None
+        began = perf_counter()
+        results = self._inline.copy().run(direct, RunContext(), *args)
+        plan.record(seconds := perf_counter() - began)
+        self.completed += 1
+        self.latencies.append(seconds)
+        return results
+
     async def close(self, grace: float) -> None:
         self.state = CLOSED
         self.items.clear()
@@ -166,7 +181,7 @@ class DeviceActor(Endpoint):
         else:
             self._step(self._plan, job)
         if not job.is_over:
-            call.when_settled(lambda _: job.is_over or self._abandon(job))
+            call.when_settled(lambda _: self._resume(self._end, job))
 
     @handles(_Continue)
     def _continue(self, message: _Continue) -> None:
@@ -188,9 +203,6 @@ class DeviceActor(Endpoint):
     def _resume(self, step: Callable[..., None], job: Job, *detail: Any) -> None:
         if job.claim():
             self.tell(_Continue(step, job, detail))
-
-    def _abandon(self, job: Job) -> None:
-        self._resume(self._end, job)
 
     def _wait_for(self, awaited: Call[Any], step: Callable[[Job], None], job: Job) -> None:
         def check_then_step(job: Job) -> None:

@@ -29,9 +29,9 @@ class Prefetcher:
         if buffer_size < 1:
             raise InvalidArgumentError(f"buffer_size must be at least 1, not {buffer_size}")
         self._start = start
-        self._source: Any = itertools.repeat(()) if source is None else source
-        self._is_async = isinstance(self._source, AsyncIterable)
-        self._source = aiter(self._source) if self._is_async else iter(self._source)
+        items = itertools.repeat(()) if source is None else source
+        self._is_async = isinstance(items, AsyncIterable)
+        self._source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
         self._buffer_size = buffer_size
         self._buffer: collections.deque[Any] = collections.deque()
         self._end: Exception | None = None

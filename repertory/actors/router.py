@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from repertory.actors import messages
+from repertory.actors import messages, multi_device
 from repertory.actors.directory import Directory, Member
 from repertory.actors.endpoint import Endpoint
 from repertory.actors.handle_table import Entry, HandleTable, Part
@@ -14,7 +14,6 @@ from repertory.actors.handles import Handle, InstantiateOptions, Key
 from repertory.actors.invocation import Event, Invocation
 from repertory.actors.scheduling import InlineBudget
 from repertory.errors import (
-    AbortedError,
     CancelledError,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -24,7 +23,6 @@ from repertory.graph.attrs import FunctionRef
 from repertory.graph.instantiate import SYMBOLIC_GRADIENT
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.tensors import Tensor
-from repertory.mailbox import rendezvous
 from repertory.mailbox.actor import Actor, handles
 from repertory.mailbox.admission import Admission
 from repertory.mailbox.call import Call, gather
@@ -40,13 +38,6 @@ class Limits(NamedTuple):
     max_calls: int = 256
     max_bytes: int = 2**30
     shed_load: bool = False
-
-
-class _Step(NamedTuple):
-    """What the components of one multi-device call share."""
-
-    rendezvous: rendezvous.Rendezvous
-    incarnations: dict[str, int]
 
 
 class _Scope(NamedTuple):
@@ -196,7 +187,9 @@ class Router(Actor):
 
         entry.created.when_settled(concluded)
         if _is_multi_device(library, key.function, key.input_devices, key.output_devices):
-            cut = self.lane.ask(self.loop, _partition, library, key, list(self.directory.members))
+            cut = self.lane.ask(
+                self.loop, multi_device.cut, library, key, list(self.directory.members)
+            )
             self._after(cut, lambda: self._create_components(entry, cut.result()), entry.created)
             return entry
         made = self._create_part(entry, key.target, key.function, library)
@@ -219,7 +212,12 @@ class Router(Actor):
         member, key = self.directory.members[device], entry.handle.key
         part = Part(member, next(member.local_handles), library, *positions)
         made: Call[Any] = Call(self.loop, quiet=True)
-        made.when_settled(lambda _: made.exception() or entry.parts.append(part))
+
+        def keep(_: Call[Any]) -> None:
+            if made.exception() is None:
+                entry.parts.append(part)
+
+        made.when_settled(keep)
         member.endpoint.tell(
             messages.CreateItem(
                 part.item, function, library, key.executor_type, key.state_handle, made
@@ -301,33 +299,8 @@ class Router(Actor):
             call.scope = (scope, entry.parts[0], None)
             self._send(entry, args, call)
             return
-        if len(args) != len(entry.handle.input_dtypes):
-            raise InvalidArgumentError(
-                f"Expects {len(entry.handle.input_dtypes)} arguments, but {len(args)} were "
-                f"provided, in a call of {entry.handle.key.function.name}"
-            )
-        parts = entry.parts
-        incarnations = {part.member.name: part.member.endpoint.incarnation for part in parts}
-        step = _Step(rendezvous.Rendezvous(), incarnations)
-        components = [call.child() for _ in parts]
-
-        def conclude(finished: Call[None]) -> None:
-            if finished.exception() is None:
-                results = {
-                    position: result
-                    for part, component in zip(parts, components, strict=True)
-                    for position, result in zip(
-                        part.result_positions, component.result(), strict=True
-                    )
-                }
-                call.offer([results[position] for position in sorted(results)])
-            step.rendezvous.abort(CancelledError("The call has ended"))
-            call.stop()
-
-        for component in components:  # The first failure is the call's, and cancels the others.
-            component.when_settled(lambda c: (error := c.exception()) and call.fail(error))
-        gather(self.loop, components).when_settled(conclude)
-        for part, component in zip(parts, components, strict=True):
+        step = multi_device.Step(self.loop, entry, args, call)
+        for part, component in step.components:
             component.scope = (scope, part, step)
             self._send(entry, [args[i] for i in part.argument_positions], component)
 
@@ -376,29 +349,24 @@ class Router(Actor):
 
     @handles(messages.SendTensor)
     def _send_tensor(self, message: messages.SendTensor) -> None:
-        if (
-            not message.parent.done() or message.parent.exception() is None
-        ):  # It may have ended well.
-            step, key = self._meeting_point(message.parent, message.key)
-            step.rendezvous.send(key, message.tensor)
+        parent, edge, tensor = message
+        if not parent.done() or parent.exception() is None:  # It may have ended well.
+            _step_of(parent).send(edge, tensor)
 
     @handles(messages.RecvTensor)
     def _receive_tensor(self, message: messages.RecvTensor) -> None:
         _require_running(message.parent)
-        step, key = self._meeting_point(message.parent, message.key)
-        step.rendezvous.receive(key, message.reply)
+        _step_of(message.parent).receive(message.key, message.reply)
 
-    def _meeting_point(self, parent: Invocation, edge: str) -> tuple[_Step, rendezvous.Key]:
-        if (step := parent.scope[2]) is None:
-            raise FailedPreconditionError(
-                "Only a multi-device function can use _Send and _Recv: a plain call does not "
-                "provide a rendezvous"
-            )
-        source, destination, name = edge.split(";", 2)
-        incarnation = step.incarnations[source]
-        if self.directory.members[source].endpoint.incarnation != incarnation:
-            raise AbortedError(f"{source} restarted, and is now a different device incarnation")
-        return step, rendezvous.Key(source, incarnation, destination, name)
+
+def _step_of(parent: Invocation) -> multi_device.Step:
+    step: multi_device.Step | None = parent.scope[2]
+    if step is None:
+        raise FailedPreconditionError(
+            "Only a multi-device function can use _Send and _Recv: a plain call does not "
+            "provide a rendezvous"
+        )
+    return step
 
 
 def _require_running(parent: Invocation) -> None:
@@ -413,16 +381,3 @@ def _is_multi_device(
     output_devices: Sequence[str] | None,
 ) -> bool:
     return input_devices is not None or bool(output_devices) or library.spans_devices(function)
-
-
-def _partition(library: FunctionLibrary, key: Key, devices: list[str]) -> Any:
-    from repertory.graph.partition import partition
-
-    return partition(
-        library,
-        key.function,
-        target=key.target,
-        devices=devices,
-        input_devices=key.input_devices,
-        output_devices=key.output_devices,
-    )

@@ -54,7 +54,8 @@ class Actor:
             while mailbox:
                 message = mailbox.popleft()
                 try:
-                    self._handlers.get(type(message), _refuse)(self, message)
+                    handler: Callable[[Any, Any], None] = self._handlers.get(type(message), _refuse)
+                    handler(self, message)
                 except Exception as error:
                     self.on_failure(message, error)
         finally:

@@ -145,6 +145,8 @@ class BlockingRuntime:
         return self._runtime.library
 
     def run(self, fn: Runnable, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (done := self._runtime._run_from_outside(fn, args)) is not None:
+            return done[0]
         return self._loop.call(self._runtime.run, fn, *args, **kwargs)
 
     def start(self, fn: Runnable, /, *args: Any, **kwargs: Any) -> BlockingCall:

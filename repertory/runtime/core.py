@@ -114,7 +114,7 @@ class Runtime(RuntimeInterface):
             and (bound := function.lookup(args, kwargs)) is not None
         ):
             concrete, tensors = bound
-            if key is None:
+            if key is None and type(target) is Pool:
                 key = (self._token, self._dispatcher.pick(target, concrete).name)
             if (route := concrete.routes.get(key)) is not None and route.router is self._router:
                 # A function that is quicker than a thread hop runs here and now, with no messages.
@@ -279,6 +279,18 @@ class Runtime(RuntimeInterface):
     def __repr__(self) -> str:
         state = "closed" if self._refusal else f"{len(self._in_flight)} calls in flight"
         return f"<Runtime on {len(self.devices)} devices, {state}>"
+
+    def _run_from_outside(self, fn: Any, args: tuple[Any, ...]) -> tuple[Any] | None:
+        """For a blocking caller, on its own thread: the result, if it comes quicker than a hop."""
+        function, key = (fn.function, fn) if type(fn) is Handle else (fn, self._token)
+        is_plain = not self._refusal and self._profile is None and _get_settings() is None
+        if is_plain and hasattr(function, "only_concrete") and (bound := function.lookup(args, {})):
+            concrete, tensors = bound
+            route = concrete.routes.get(key)
+            if route is not None and route.item is not None and route.router is self._router:
+                results = route.device.run_from_outside(route.item, tensors)
+                return None if results is None else (concrete.pack(results),)
+        return None
 
     def _begin(
         self,

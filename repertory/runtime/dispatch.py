@@ -109,12 +109,8 @@ class Dispatcher:
             if call.done():
                 call.result()
             function = self.function_of(fn)
-            if bound is None and (bound := function.lookup(args, kwargs)) is None:
-                resolve = contextvars.copy_context().run
-                bound = await self._on(
-                    self._router.lane, call, resolve, function.resolve, args, kwargs
-                )
-            concrete, tensors = bound
+            bound = bound or function.lookup(args, kwargs)
+            concrete, tensors = bound or await self._resolve(call, function, args, kwargs)
             if copy:
                 tensors = await self.copies(call, tensors)
             if type(target) is Pool and type(fn) is not Handle:
@@ -168,6 +164,10 @@ class Dispatcher:
             return FunctionRef(fn.name, {**fn.attrs, **(attrs or {})})
         return FunctionRef(fn if isinstance(fn, str) else fn.name, attrs)
 
+    async def _resolve(self, call: Invocation, function: FunctionObject, *given: Any) -> Bound:
+        in_context = contextvars.copy_context().run
+        return await self._on(self._router.lane, call, lambda: in_context(function.resolve, *given))
+
     def _make_route(
         self, concrete: ConcreteFunction, key: Hashable, options: InstantiateOptions
     ) -> Call[Route]:
@@ -189,7 +189,7 @@ class Dispatcher:
                 )
         return fn
 
-    def pick(self, pool: Any, concrete: ConcreteFunction) -> Member:
+    def pick(self, pool: Pool, concrete: ConcreteFunction) -> Member:
         member = self.placement.followed_device(concrete.variables) if concrete.variables else None
         if member is None or member.name not in pool.devices:
             member = pool.pick()

@@ -6,7 +6,9 @@ import sys
 import textwrap
 import threading
 import time
+import warnings
 
+import numpy as np
 import pytest
 
 import repertory as rp
@@ -111,3 +113,21 @@ def test_use_after_a_fork_is_refused_and_an_open_runtime_closes_at_exit():
     """
     lines = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True)
     assert lines.count("after a fork") == 2 and lines.endswith("2\n")
+
+
+def test_a_quick_function_is_run_by_its_callers_themselves(monkeypatch):
+    shift = rp.function(lambda x: np.log(x) + 1)
+    with rp.open_blocking_runtime() as runtime:
+        with rp.run_options(compile_first=True):
+            handle = runtime.instantiate(shift)
+            runtime.run(handle, np.ones(3))
+        hops, hop = [], runtime._loop.call
+        monkeypatch.setattr(runtime._loop, "call", lambda *args: hops.append(1) or hop(*args))
+        with concurrent.futures.ThreadPoolExecutor(4) as pool, warnings.catch_warnings():
+            warnings.simplefilter("error")
+            results = list(pool.map(lambda n: runtime.run(handle, np.full(3, n / 1)), range(1000)))
+        assert results[0][0] == -np.inf and len(hops) < 500
+        np.testing.assert_allclose([y[0] for y in results[1:]], np.log(np.arange(1, 1000)) + 1)
+        runtime.release(handle)
+        with pytest.raises(rp.errors.NotFoundError):
+            runtime.run(handle, np.ones(3))
