@@ -14,6 +14,7 @@ from repertory.executors.native.views import Buffer, View, merge_axes, whole
 
 _REGISTERS_PER_TILE = 4  # Independent chains, which hide each instruction's latency.
 _PART_ELEMENTS = 2**15
+_PATCH = 32
 _CYCLES_PER_NANOSECOND = 3
 _BYTES_PER_NANOSECOND = 40
 _CACHE_BYTES = 2**19
@@ -46,6 +47,17 @@ def make_nests(
     return [Nest(first, {*stored, *partials}, target, part), *finishing]
 
 
+def _collides(*axes: Axis) -> bool:
+    """Whether a transpose's rows would share a few sets of the cache, unless it goes by patches."""
+    is_round = any(stride and stride % 256 == 0 for axis in axes for stride in axis.strides)
+    return is_round and all(a.size % _PATCH == 0 and not a.is_reduced for a in axes)
+
+
+def _split(axis: Axis) -> tuple[Axis, Axis]:
+    strides = [stride * _PATCH for stride in axis.strides]
+    return axis._replace(size=axis.size // _PATCH, strides=strides), axis._replace(size=_PATCH)
+
+
 class Nest(Step):
     """`stored` holds the targets that are needed elsewhere; the others stay in registers.
 
@@ -73,6 +85,7 @@ class Nest(Step):
         self.split = self._choose_split()
         axis = self.axes[self.split]
         self.extent = -(-axis.size // part) if part else 1 if axis.is_reduced else axis.size
+        self.tile = 1 if part else min(axis.tile, self.extent)
         self.accesses = [
             Access(view, number >= len(self.sources), self._is_by_rows(view, number))
             for number, view in enumerate([*self.sources, *self.targets])
@@ -105,6 +118,9 @@ class Nest(Step):
         if across and inner.size >= 4:  # A square tile uses whole vectors of a transposed view.
             outer = [*(axis for axis in outer if axis is not across[0]), across[0]]
             columns, rows = min(inner.size, lanes, 8), min(lanes, 8)
+            if _collides(outer[-1], inner):
+                (down, patch_rows), (along, inner) = _split(outer.pop()), _split(inner)
+                outer += [down, along, patch_rows]
         elif outer and inner.size < lanes:
             rows = min(lanes, 16)
         if rows > 1:

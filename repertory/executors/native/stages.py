@@ -19,6 +19,8 @@ _BLOCK_BYTES = 2**15
 _MAX_BLOCK_BYTES = 2**20
 _WORTH_PREFETCHING = 2**20
 _MAX_STEPS = 64
+_MAX_GRAIN_COST = 500_000  # Nanoseconds. A run cannot pause within a grain.
+_UNEVENNESS = 1.1  # What staying in the cache is worth, against leaving threads idle.
 _BLOCK_COST = 2_000  # A block is worth at least this many nanoseconds, unless the cache is full.
 
 
@@ -42,6 +44,11 @@ class Stage(Item):
 
     def ratio(self, step: Step) -> int:
         return step.extent // self.extent
+
+    def duration(self, threads: int) -> float:
+        """Threads wait for the one that has the last grain, and they seldom start level."""
+        grain_cost = self.cost * min(1, self.grain / self.extent)
+        return min(self.cost, (self.cost + grain_cost * (threads - 1)) / threads)
 
     def is_chain(self) -> bool:
         written = {buffer.home for buffer in self.writes()}
@@ -79,7 +86,8 @@ class Stage(Item):
     def choose_block(self, private: Collection[Buffer]) -> None:
         block, row_bytes = self.grain, max(self.row_bytes(), 1)
         while block < self.extent and 2 * block * row_bytes <= _BLOCK_BYTES:
-            if block >= 64 and block * self.cost >= _BLOCK_COST * self.extent:
+            fills_tiles = all(block * self.ratio(step) >= step.tile for step in self.steps)
+            if fills_tiles and block * self.cost >= _BLOCK_COST * self.extent:
                 break
             block *= 2
         self.block = min(block, self.extent)
@@ -157,12 +165,13 @@ def _conflicts(first: Item, second: Item) -> bool:
 
 
 def _is_worthwhile(longer: Stage, shorter: Stage, threads: int) -> bool:
-    blocks = longer.extent / longer.grain
-    blocks_apart = min(s.extent / s.grain for s in (shorter, longer.steps[-1]))
+    apart = shorter.duration(threads) + Stage(longer.steps[-1:]).duration(threads)
+    grain_cost = longer.cost * longer.grain / longer.extent
     return (
         len(longer.steps) <= _MAX_STEPS
         and not (longer.steps[-1].is_ordered and threads > 1 and shorter.cost > longer.cost * 0.75)
-        and blocks >= min(2 * threads, blocks_apart)
+        and longer.duration(threads) <= _UNEVENNESS * apart + _BLOCK_COST
+        and grain_cost <= _MAX_GRAIN_COST
         and longer.row_bytes() * longer.grain <= _MAX_BLOCK_BYTES
         and longer.is_chain()
     )

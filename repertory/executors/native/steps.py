@@ -54,6 +54,7 @@ class Step(Item):
 
     extent = 1
     grain = 1  # Blocks are multiples of this many rows.
+    tile = 1  # A block with fewer rows than this leaves vectors partly empty.
     cost = 1.0  # Nanoseconds on one core, roughly.
     arithmetic = 0.0  # The part of that during which it could prefetch.
     scratch = 0  # Bytes.
