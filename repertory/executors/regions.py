@@ -40,6 +40,18 @@ def partition(
     return cutter.pieces
 
 
+def copied_views(graph: Graph, view_ops: Collection[str]) -> set[str]:
+    """The large results that are only views, but that would have to be gathered into arrays."""
+
+    def is_scattered(node: Node) -> bool:
+        while node.kind == "Reshape":
+            node = graph.by_name[node.inputs[0].node]
+        return node.kind in view_ops and bool(node.inputs)
+
+    results = [graph.by_name[edge.node] for edge in graph.outputs]
+    return {n.name for n in results if is_scattered(n) and _bytes(n.specs[0]) >= 4 * _SMALL_BYTES}
+
+
 class _Cutter:
     def __init__(self, graph: Graph, view_ops: Collection[str]) -> None:
         self.pieces: list[Node | Region] = []
@@ -50,6 +62,7 @@ class _Cutter:
         self._order = {node.name: number for number, node in enumerate(graph.nodes)}
         self._readers = Counter(edge for node in graph.body for edge in node.inputs)
         self._readers.update(graph.outputs)
+        self._copied = copied_views(graph, view_ops)
         self._region: Region = {}
         self._deferred: dict[str, Node] = {}  # They run after the open region.
         self._has_effects = False  # In either of those two.
@@ -57,6 +70,8 @@ class _Cutter:
 
     def can_float(self, node: Node) -> bool:
         if node.kind not in self._view_ops or node.name in self._graph.control_outputs:
+            return False
+        if node.name in self._copied:
             return False
         if not any(map(self._is_computed_here, node.inputs)):
             return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +12,16 @@ from repertory.graph.tensors import FLOAT32, FLOAT64, Array, DType
 
 _MASK32 = 2**32 - 1
 _MASK64 = 2**64 - 1
-_SEEDING_KEY = 0x02461E29_3EC8F720
+SEEDING_KEY = 0x02461E29_3EC8F720
 _LANE = (1).to_bytes(8, "little")
 _FEW_BLOCKS = 192  # Up to here, Python's long integers beat the overhead of NumPy's calls.
 _BLOCKS_IN_CACHE = 8192
+_QUARTER_TURN = (1.5703125, 4.8382679489661923e-4)  # Small multiples of the first are exact.
+LEAST_UNIFORM = 1e-7
 WORDS_RESERVED_PER_SAMPLE = 256
 
 
-def _encrypt(key: int, low: Any, high: Any, lanes: int = 1) -> tuple[Any, Any, Any, Any]:
+def encrypt(key: int, low: Any, high: Any, lanes: int = 1) -> tuple[Any, Any, Any, Any]:
     """The four words for a counter whose halves are integers, or arrays of uint64.
 
     One long integer can hold many counters, 64 bits apart. `lanes` has a one where each begins.
@@ -37,11 +40,11 @@ def _encrypt(key: int, low: Any, high: Any, lanes: int = 1) -> tuple[Any, Any, A
 
 def _encrypt_all(key: int, lows: Array, highs: Array) -> Any:
     if len(lows) > _FEW_BLOCKS:
-        return _encrypt(key, lows, highs)
+        return encrypt(key, lows, highs)
     packed = [half.astype("<u8", copy=False).tobytes() for half in (lows, highs)]
     lanes = int.from_bytes(_LANE * len(lows), "little")
     low, high = (int.from_bytes(half, "little") for half in packed)
-    words = [word.to_bytes(lows.nbytes, "little") for word in _encrypt(key, low, high, lanes)]
+    words = [word.to_bytes(lows.nbytes, "little") for word in encrypt(key, low, high, lanes)]
     return np.frombuffer(b"".join(words), "<u8").reshape(4, -1)
 
 
@@ -59,7 +62,7 @@ class Stream(NamedTuple):
     @classmethod
     def from_scrambled_seeds(cls, first: int, second: int) -> Stream:
         """Where a stateless op starts: nearby seeds give unrelated streams."""
-        a, b, c, d = _encrypt(_SEEDING_KEY, first & _MASK64, second & _MASK64)
+        a, b, c, d = encrypt(SEEDING_KEY, first & _MASK64, second & _MASK64)
         return cls.from_seeds(a | b << 32, c | d << 32)
 
     @property
@@ -88,7 +91,7 @@ def _words_per_sample(dtype: DType) -> int:
     return 2 if dtype.itemsize == 8 else 1
 
 
-def _unit_interval(words: Array, dtype: DType) -> Array:
+def unit_interval(words: Array, dtype: DType) -> Array:
     """Fill the mantissa of a number in [1, 2), and subtract one."""
     bits: Array = words.astype(f"u{dtype.itemsize}", copy=False)
     if dtype == FLOAT64:
@@ -97,21 +100,54 @@ def _unit_interval(words: Array, dtype: DType) -> Array:
     return (bits & (2 ** np.finfo(dtype).nmant - 1) | one).view(dtype) - 1
 
 
-def _box_muller(words: Array, dtype: DType) -> Array:
-    uniforms = _unit_interval(words, FLOAT64 if dtype == FLOAT64 else FLOAT32)
-    radii = np.sqrt(-2 * np.log(np.maximum(uniforms[..., 0::2], 1e-7)))
-    angles = (2 * math.pi * uniforms[..., 1::2].astype(FLOAT64)).astype(uniforms.dtype)
-    uniforms[..., 0::2], uniforms[..., 1::2] = radii * np.sin(angles), radii * np.cos(angles)
-    return uniforms
+def _series(z: Any, coefficient: Callable[[int], float], single: int, double: int) -> Any:
+    """With that many terms. Plain arithmetic gives the same bits on every machine, and compiled."""
+    terms = double if z.dtype == FLOAT64 else single
+    total = z * coefficient(terms - 1)
+    for i in range(terms - 2, 0, -1):
+        total += coefficient(i)
+        total *= z
+    return total + coefficient(0)
+
+
+def squared_radius(mantissa: Any, exponent: Any) -> Any:
+    """-2 log(u), from the `frexp` of a u below 1."""
+    s = (1 - mantissa) / (1 + mantissa)
+    return s * _series(s * s, lambda i: 4 / (2 * i + 1), 7, 16) - exponent * math.log(4)
+
+
+def sine_and_cosine(angle: Any) -> tuple[Any, Any]:
+    """Of an angle from 0 to a full turn."""
+    rounder = 1.5 * 2.0 ** np.finfo(angle.dtype).nmant
+    quarters = angle * (2 / math.pi) + rounder - rounder
+    r = angle - quarters * _QUARTER_TURN[0] - quarters * _QUARTER_TURN[1]
+    z = r * r
+    sine = r * _series(z, lambda i: (-1) ** i / math.factorial(2 * i + 1), 5, 9)
+    cosine = _series(z, lambda i: (-1) ** i / math.factorial(2 * i), 5, 9)
+    turn_cosine = abs(quarters - 2) - 1
+    turn_sine = (2 - quarters) * (1 - abs(turn_cosine))
+    return sine * turn_cosine + cosine * turn_sine, cosine * turn_cosine - sine * turn_sine
+
+
+def box_muller(words: Array, dtype: DType) -> Array:
+    uniforms = unit_interval(words, FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    pairs = uniforms.reshape(-1, 2)
+    for start in range(0, len(pairs), _BLOCKS_IN_CACHE):
+        first, second = pairs[start : start + _BLOCKS_IN_CACHE].T
+        mantissas, exponents = np.frexp(np.maximum(first, LEAST_UNIFORM))
+        radii = np.sqrt(squared_radius(mantissas, exponents.astype(pairs.dtype)))
+        sines, cosines = sine_and_cosine((2 * math.pi * second.astype(FLOAT64)).astype(pairs.dtype))
+        first[:], second[:] = radii * sines, radii * cosines
+    return pairs.reshape(uniforms.shape)
 
 
 def uniform(stream: Stream, count: int, dtype: DType) -> Array:
-    return _unit_interval(stream.words(count * _words_per_sample(dtype)), dtype)
+    return unit_interval(stream.words(count * _words_per_sample(dtype)), dtype)
 
 
 def normal(stream: Stream, count: int, dtype: DType) -> Array:
     words = stream.words((count + count % 2) * _words_per_sample(dtype))
-    return _box_muller(words, dtype)[:count].astype(dtype, copy=False)
+    return box_muller(words, dtype)[:count].astype(dtype, copy=False)
 
 
 def truncated_normal(stream: Stream, count: int, dtype: DType) -> Array:
@@ -122,7 +158,7 @@ def truncated_normal(stream: Stream, count: int, dtype: DType) -> Array:
     while pending.size:
         starts = pending * (width * WORDS_RESERVED_PER_SAMPLE // 4)
         words = stream.blocks((starts[:, None] + np.arange(depth)).ravel())
-        draws = _box_muller(words.reshape(len(pending), -1), dtype)
+        draws = box_muller(words.reshape(len(pending), -1), dtype)
         accepted = np.abs(draws) < 2
         ranks = accepted.cumsum(axis=1)
         is_full = ranks[:, -1] >= width

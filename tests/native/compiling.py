@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import repertory.kernels  # noqa: F401
+from repertory.executors.compiler_thread import compiler
 from repertory.executors.evaluate import DEVICE
 from repertory.executors.generated import generate
 from repertory.executors.interpreter import interpret
@@ -84,6 +85,9 @@ def check(function, *args, cpu=None, rtol=0.0, atol=0.0, whole=True):
     if whole:
         assert kinds(native) in (["_Native"], ["_ResumableNative"]), str(native)
     before = [np.array(arg) for arg in args]
-    assert_same(run(native, *args), run(graph, *args, executor=interpret), rtol, atol)
+    expected = run(graph, *args, executor=interpret)
+    for _ in range(2):  # The second run has the code for any strided inputs.
+        assert_same(run(native, *args), expected, rtol, atol)
+        compiler.join(60)
     assert_same(args, before)
     return native

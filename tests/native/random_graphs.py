@@ -18,7 +18,18 @@ def random_arguments(rng):
     while math.prod(shape) > MAX_ELEMENTS:
         shape[np.argmax(shape)] //= 3
     dtype = DTYPES[rng.integers(len(DTYPES))]
-    return [rng.integers(-50, 50, shape).astype(dtype) for _ in range(2)]
+    return [laid_out_anyhow(rng, rng.integers(-50, 50, shape).astype(dtype)) for _ in range(2)]
+
+
+def laid_out_anyhow(rng, x):
+    if rng.random() < 0.5:
+        return x
+    order, steps = rng.permutation(x.ndim), rng.choice([1, 1, 1, -1, 2], x.ndim)
+    room = np.zeros(np.take(x.shape, order) * abs(steps), x.dtype)
+    view = room[tuple(slice(None, None, step) for step in steps)].transpose(order.argsort())
+    view[...] = x
+    view.flags.writeable = False
+    return view
 
 
 class Grower:
@@ -135,7 +146,31 @@ class Grower:
         return ops.GatherV2(x, self.index(x.shape[axis], self.pick([(), (3,), (40,)])), axis)
 
     def step_leave_native_code(self, x):
-        return ops.Cumsum(x, 0) if x.shape and not self.depth and x.dtype.kind != "f" else None
+        return ops._Sort(x, axis=0) if x.shape and self.rng.random() < 0.5**self.depth else None
+
+    def step_scan(self, x):
+        flags = {name: bool(self.rng.integers(2)) for name in ("exclusive", "reverse")}
+        return ops.Cumsum(x, self.axis(x), **flags) if x.shape else None
+
+    def step_scatter(self, x):
+        if not x.shape:
+            return None
+        count = self.pick([1, 5, 90])
+        shape = (count, *x.shape[1:])
+        updates = ops.BroadcastTo(self.partner(x, shape), shape)
+        scatter = getattr(ops, f"TensorScatter{self.pick(['Update', 'Add', 'Max'])}")
+        return scatter(x, self.index(x.shape[0], (count, 1)), updates)
+
+    def step_swap_rows(self, x):
+        if not x.shape:
+            return None
+        i, j = ((self.index(x.shape[0]),) for _ in range(2))
+        first, second = strided_slice(x, i), strided_slice(x, j)
+        return strided_slice_update(strided_slice_update(x, i, second), j, first)
+
+    def step_divide(self, x):
+        divisor = ops.Maximum(ops.Abs(self.partner(x)), 1)
+        return self.pick([ops.FloorMod, ops.FloorDiv])(x, divisor)
 
     def changed(self, state, count):
         """New values with the shapes and dtypes of `state`."""
@@ -145,7 +180,7 @@ class Grower:
         for x in state:
             alike = [y for y in grower.values if y.spec == x.spec]
             choices = [x + grower.partner(x), grower.step_update_row(x) or x, self.pick(alike)]
-            results.append(self.pick(choices))
+            results.append(self.pick([*choices, grower.step_swap_rows(x) or x]))
         return results
 
     def step_loop(self, x):

@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 
 from repertory.executors import regions
-from repertory.executors.native import driver, nests, replacing, stages, storage
+from repertory.executors.native import (
+    driver,
+    entry,
+    fusion,
+    layouts,
+    nests,
+    plan,
+    programs,
+    replacing,
+    stages,
+    storage,
+    updates,
+)
 from tests.native.compiling import check, on_each_cpu
 from tests.native.random_graphs import random_arguments, random_function
 
@@ -12,10 +24,13 @@ from tests.native.random_graphs import random_arguments, random_function
 AS_IF_LARGE = {
     driver: {"BRIEF": 0, "SLICE": 0, "_BETWEEN_CLOCK_READS": 0, "_WORTH_WAKING_THREADS": 0}
     | {"_WORTH_SHARING": 1, "_LONGEST_CHUNK": 1},
+    **{module: {"NOT_WORTH_COPYING": 64} for module in (entry, layouts, programs)},
+    **{module: {"WORTH_SAVING": 1} for module in (fusion, updates)},
     nests: {"_PART_ELEMENTS": 64},
+    plan: {"_WORTH_KEEPING_ORDER": 1},
     regions: {"_SMALL_BYTES": 64, "_LARGE_BYTES": 1024},
     replacing: {"thread_count": lambda: 3},
-    stages: {"_WORTH_CHAINING": 1, "_BLOCK_BYTES": 256},
+    stages: {"_WORTH_CHAINING": 1, "_BLOCK_BYTES": 256, "_WORTH_PREFETCHING": 1},
     storage: {"_WORTH_LODGING": 1},
 }
 

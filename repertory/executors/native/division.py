@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from repertory.executors.native.ir import Register, Variable
+from repertory.executors.native.transcendental import from_c_library
 from repertory.graph.tensors import FLOAT32, FLOAT64
 
 
@@ -45,14 +46,14 @@ def remainder(x: Register, y: Register) -> Any:
     if x.dtype.kind != "f":
         return x - quotient(x, y) * y
     if not x.code.target.has_fma:
-        return x % y
+        return from_c_library("fmod", x, y)
     size, divisor = x.intrinsic("fabs"), y.intrinsic("fabs")
     times = quotient(size, divisor)  # One too many, if the division rounded up.
     rest = times.multiply_add(-divisor, size)
     result = Variable((rest < 0).select(rest + divisor, rest).intrinsic("copysign", x))
     is_exact = (times < 2.0 ** np.finfo(x.dtype).nmant) & (divisor < math.inf)
     with x.code.when((~is_exact).any(), rarely=True):
-        result.set(x % y)
+        result.set(from_c_library("fmod", x, y))
     return result.get()
 
 

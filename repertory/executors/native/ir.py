@@ -111,6 +111,9 @@ class Register:
         negated: Register = 0 - self
         return negated
 
+    def __abs__(self) -> Register:
+        return self.intrinsic("fabs")
+
     def __invert__(self) -> Register:
         inverted: Register = self ^ -1
         return inverted

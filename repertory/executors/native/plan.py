@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from repertory.errors import InvalidArgumentError, UnimplementedError
 from repertory.executors.native.primitives import PRIMITIVES
 from repertory.executors.native.steps import Item, Move, Statement
 from repertory.executors.native.target import Target
@@ -189,7 +190,10 @@ class Plan:
             raise UnsupportedError
         if not all(view.dtype in DTYPES and view.size for view in data):
             raise UnsupportedError
-        results = RULES[node.kind](self, node, *node.op.group(inputs))
+        try:
+            results = RULES[node.kind](self, node, *node.op.group(inputs))
+        except (InvalidArgumentError, UnimplementedError):  # The kernel says so, if it ever runs.
+            raise UnsupportedError from None
         views: Sequence[View] = node.op.flatten(results)
         if [(view.dtype, view.shape) for view in views] != [spec[:2] for spec in node.specs]:
             raise UnsupportedError  # Trusting a wrong shape would mean touching wrong memory.

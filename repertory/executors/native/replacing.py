@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from repertory.executors.native import dense, rules  # noqa: F401 (they register the rules)
-from repertory.executors.native.plan import RULES, VIEW_OPS, Plan, UnsupportedError
+from repertory.executors.native.plan import RULES, VIEW_OPS, Plan, UnsupportedError, shape_of
 from repertory.executors.native.programs import NativeProgram
 from repertory.executors.native.target import find_target, thread_count
+from repertory.executors.regions import copied_views
 from repertory.executors.replacing import RegionCompiler
 from repertory.graph.graph import Graph, Node
 from repertory.graph.op import Op
 
 _NUMPY_IS_AS_QUICK = 2**15  # Elements, for a lone ufunc.
+_TUNED_IN_NUMPY = {"Pow", "log10"}  # With AVX-512, one thread of its equals two of ours.
 
 
 def compile_graph(graph: Graph, cpu: str | None = None) -> Graph:
@@ -45,18 +46,30 @@ class _Compiler(RegionCompiler):
         return True
 
     def compile_region(self, region: Graph) -> Op | None:
-        if not _is_worth_compiling(region):
+        if not self._is_worth_compiling(region):
             return None
         try:
             return NativeProgram(region, self._target, self._threads).as_op()
         except UnsupportedError:  # A rule may refuse a layout that its trial did not have.
             return None
 
+    def _is_worth_compiling(self, region: Graph) -> bool:
+        work = [node for node in region.body if node.kind not in VIEW_OPS]
+        if len(work) != 1:
+            return bool(work or copied_views(region, VIEW_OPS))
+        return any(node.inputs for node in region.body if node is not work[0]) or not (
+            self._is_as_quick_in_numpy(work[0], region)
+        )
 
-def _is_worth_compiling(region: Graph) -> bool:
-    work = [node for node in region.body if node.kind not in VIEW_OPS]
-    if len(work) != 1 or getattr(work[0].op, "ufunc", None) is None:
-        return bool(work)
-    shape: Any = work[0].specs[0].shape
-    has_views = any(node.inputs for node in region.body if node is not work[0])
-    return has_views or math.prod(shape) >= _NUMPY_IS_AS_QUICK
+    def _is_as_quick_in_numpy(self, node: Node, region: Graph) -> bool:
+        """For a node that has nothing to fuse with."""
+        if node.kind in ("Any", "All"):  # NumPy stops at the first element that settles it.
+            return math.prod(shape_of(node)) == 1 and _NUMPY_IS_AS_QUICK > 0
+        if node.kind in ("_ArgMax", "_ArgMin"):  # NumPy searches a row in one pass.
+            *rows, length = shape_of(region.arguments[0])
+            return shape_of(node) == tuple(rows) and length >= 256 and self._threads == 1
+        if getattr(node.op, "ufunc", None) is None and not node.kind.endswith("Ufunc"):
+            return False
+        has_svml = self._target.vector_bytes == 64 and self._threads <= 2
+        is_tuned = has_svml and node.attrs.get("function", node.kind) in _TUNED_IN_NUMPY
+        return math.prod(shape_of(node)) < _NUMPY_IS_AS_QUICK * (math.inf if is_tuned else 1)

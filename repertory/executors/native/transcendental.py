@@ -304,17 +304,20 @@ def _circular(name: str, x: Register, combine: Callable[..., Any]) -> Any:
     result = Variable(combine(sine, cosine, shifted.reinterpret(form.integer)))
     is_large = x.intrinsic("fabs") > limit
     with x.code.when(is_large.any(), rarely=True):
-        result.set(is_large.select(_from_c_library(name, x), result.get()))
+        result.set(is_large.select(from_c_library(name, x), result.get()))
     return result.get()
 
 
-def _from_c_library(name: str, x: Register) -> Any:
-    """Call a function of a double for each lane."""
-    code, slot = x.code, x.code.allocate(f"[{x.lanes} x double]")
-    code.store(x.convert(FLOAT64), slot)
-    with code.loop(0, x.lanes) as lane:
-        code.store(code.call(name, [code.load(slot, FLOAT64, lane)], FLOAT64), slot, lane)
-    return code.load(slot, FLOAT64, lanes=x.lanes).convert(x.dtype)
+def from_c_library(name: str, *operands: Register) -> Any:
+    """Call a function of doubles for each lane."""
+    code, lanes = operands[0].code, operands[0].lanes
+    slots = [code.allocate(f"[{lanes} x double]") for _ in operands]
+    for operand, slot in zip(operands, slots, strict=True):
+        code.store(operand.convert(FLOAT64), slot)
+    with code.loop(0, lanes) as lane:
+        given = [code.load(slot, FLOAT64, lane) for slot in slots]
+        code.store(code.call(name, given, FLOAT64), slots[0], lane)
+    return code.load(slots[0], FLOAT64, lanes=lanes).convert(operands[0].dtype)
 
 
 def _precise_log(x: Register) -> Pair:
