@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
 from repertory.errors import Error, NotFoundError
+from repertory.graph.accumulation import added, added_where_read
 from repertory.graph.activity import ACTIVE, DIFFERENTIABLE, Activity
 from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef
 from repertory.graph.builder import Builder
@@ -25,7 +26,7 @@ from repertory.graph.op import Op
 from repertory.graph.passes import tidy
 from repertory.graph.pullbacks import Pullback, Recorded, or_zeros, placed, shaped_like, zeros_like
 from repertory.graph.rewrite import copy_node, splice
-from repertory.graph.tensors import INTEGER, VARIANT, DType, TensorSpec
+from repertory.graph.tensors import INTEGER, DType, TensorSpec
 from repertory.graph.value import Value
 
 _Step: TypeAlias = tuple[Node, str, str, list[Value], Pullback]
@@ -179,16 +180,9 @@ def _sweep_back(
     seeds: Sequence[Value | None],
 ) -> list[Value | None]:
     totals: dict[Edge, Value] = {}
-
-    def contribute(edge: Edge, gradient: Value) -> None:
-        if (total := totals.get(edge)) is not None:
-            is_variant = gradient.dtype == VARIANT
-            gradient = builder.add("AddN", [total, gradient]) if is_variant else total + gradient
-        totals[edge] = gradient
-
     for edge, seed in zip(graph.outputs, seeds, strict=True):
         if seed is not None and ways[edge] & ACTIVE:
-            contribute(edge, seed)
+            totals[edge] = added(totals.get(edge), seed)
     outer = builder.prefix or "gradient/"
     while steps:  # Each goes as soon as it is done, which keeps a large graph's heap small.
         node, device, source, inputs, pullback = steps.pop()
@@ -196,10 +190,13 @@ def _sweep_back(
         if all(dy is None for dy in dys):
             continue
         with builder.scope(prefix=f"{outer}{node.name}/", device=device, source=source):
-            dxs = pullback(dys)
-            for edge, x, dx in zip(node.inputs, inputs, dxs, strict=False):
+            total = None if builder.library.find_gradient(node.kind) else totals.get(node.inputs[0])
+            if total and dys[0] and (total := added_where_read(total, node, inputs, dys[0])):
+                totals[node.inputs[0]] = total
+                continue
+            for edge, x, dx in zip(node.inputs, inputs, pullback(dys), strict=False):
                 if dx is not None and ways[edge] & ACTIVE:
-                    contribute(edge, shaped_like(dx, x.spec))
+                    totals[edge] = added(totals.get(edge), shaped_like(dx, x.spec))
     return [totals.get(Edge(node.name)) for node in graph.arguments]
 
 

@@ -14,7 +14,7 @@ from repertory.graph.builder import Builder
 from repertory.graph.control_flow import branches_of, invariants, loop_of, with_branches, with_loop
 from repertory.graph.graph import Edge, Graph, Node, map_functions
 from repertory.graph.op import Op
-from repertory.graph.rewrite import copy_node, splice
+from repertory.graph.rewrite import place_copy, splice
 from repertory.graph.tensors import TensorSpec
 from repertory.graph.value import Value
 from repertory.graph.variables import is_owned
@@ -42,7 +42,7 @@ def promote_variables(graph: Graph) -> Graph:
     stretches = iter(whole.stretches)
     stretch = _Stretch(builder, handles, next(stretches))
 
-    def visit(builder: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
+    def visit(builder: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
         nonlocal stretch
         if node.name not in whole.barriers:
             return whole.rewrite(stretch.values, builder, node, operands)
@@ -52,7 +52,7 @@ def promote_variables(graph: Graph) -> Graph:
                 node.attrs, lambda f: promote_variables(f) if isinstance(f, Graph) else f
             )
             node = node._replace(op=node.op.definition.bind(attrs))
-        results = copy_node(builder, node, operands)
+        results = place_copy(builder, node, operands, node.specs)
         stretch = _Stretch(builder, handles, next(stretches))
         return results
 
@@ -152,7 +152,7 @@ class _Analysis:
 
     def rewrite(
         self, values: _Values, builder: Builder, node: Node, operands: list[Value]
-    ) -> Sequence[Value] | None:
+    ) -> Sequence[Value]:
         """A visitor for nodes other than barriers. It keeps `values` up to date."""
         if node.kind == _READ:
             return [values[self._keys[node.inputs[0]]]]
@@ -161,7 +161,7 @@ class _Analysis:
             values[key] = update(values[key], operands[1])
             return []
         if node.name not in self._held:
-            return None
+            return place_copy(builder, node, operands, node.specs)
         held, accesses = self._held[node.name]
         taken = list(accesses)
         if loop_of(node.op):

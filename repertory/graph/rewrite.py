@@ -27,6 +27,13 @@ def copy_node(builder: Builder, node: Node, inputs: Sequence[Value]) -> list[Val
     for dtype, shape, _ in node.specs:
         if shape is None or None in shape or dtype.names:
             specs = None
+    return place_copy(builder, node, inputs, specs)
+
+
+def place_copy(
+    builder: Builder, node: Node, inputs: Sequence[Value], specs: tuple[TensorSpec, ...] | None
+) -> list[Value]:
+    """Without `specs`, they are inferred anew."""
     if node.stateful and node.op.functions:  # A pass may not have the library that says so.
         builder.stateful_functions.update(f for f in node.op.functions if type(f) is FunctionRef)
     return builder.apply(node.op, inputs, name=node.name, specs=specs)

@@ -84,6 +84,18 @@ def recurrent(xp, flow, weights, xs):
     return flow.while_loop(lambda state: state[0] < 4, step, (0, np.zeros(3), 0.0))[2]
 
 
+@program(normal(9, 2), normal(3, 9))
+def lookups(xp, flow, table, grid):
+    def step(state):
+        t, total = state
+        rows = xp.take(table, xp.stack([t, t, 2 - 3 * t]), axis=0)
+        cells = grid[xp.stack([t, t]), xp.stack([-t, -t])]
+        return t + 1, xp.sin(total + (rows**2).sum() * cells.sum()) + grid[:, t - 1].prod()
+
+    unrolled = sum(table[i] @ table[i + 1] for i in range(8))
+    return flow.while_loop(lambda state: state[0] < 3, step, (0, unrolled))[1]
+
+
 @program(np.array([2.0, 0.3]))
 def newton(xp, flow, a):
     return flow.while_loop(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from repertory.executors.evaluate import evaluate
+from repertory.graph.halves import pop, push
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.linking import link
 from repertory.graph.passes import specialize
@@ -80,6 +81,19 @@ def test_a_loop_carries_its_variables_and_loses_its_effects():
     graph = promoted(function, [total, step])
     assert effects(graph) == ["Read", "Read", "Assign"]
     assert RESOURCE not in next(n for n in graph.body if n.kind == "While").op.input_dtypes
+
+
+def test_what_is_known_of_a_tape_is_kept():
+    cell = Cell(X)
+
+    def function(x):
+        state = [x.builder.constant(0), x.builder.add("_EmptyTape"), read(handle(x, cell))]
+        _, tape, _ = loop(
+            lambda i, *_: ops.Less(i, 2), lambda i, t, y: [i + 1, push(t, y), y], state
+        )
+        return pop(tape, PAIR)[1]
+
+    assert promoted(function, [cell]).output_specs == (PAIR,)
 
 
 def test_handles_that_change_places_are_left_alone():
