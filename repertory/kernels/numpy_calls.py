@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.errors import InvalidArgumentError, UnimplementedError
+from repertory.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import BOOL, FLOATING, INDEX, NUMERIC, Array, ArrayNamespace, Shape
 from repertory.graph.value import Value, ops
@@ -80,6 +80,9 @@ def numpy_function(name: str) -> NumPyCall:
 class _CallsNumPy(Op):
     portable = False
     function: str
+
+    def gradient(self, dys: list[Value], ys: list[Value], xs: list[Value]) -> tuple[list[Any]]:
+        raise NotFoundError(f"{self.function} has no gradient with these arguments")
 
     def results(self, returned: Any) -> list[Array]:
         arrays = returned if isinstance(returned, tuple) else (returned,)

@@ -82,26 +82,33 @@ class PythonCallee(Variant):
 
 def _resolve(address: str) -> Callable[..., Any]:
     module, _, qualname = address.partition(":")
-    allowed = _allowed_modules
-    if allowed is not None and not any(f"{module}.".startswith(f"{name}.") for name in allowed):
-        raise PermissionDeniedError(
-            f"This worker may not import {module!r}. Start it with --allow {module}"
-        )
+    if _allowed_modules is not None:
+        return _resolve_allowed(module, qualname, _allowed_modules)
     try:
-        found = member_of(sys.modules.get(module) or importlib.import_module(module), qualname)
-    except (ImportError, AttributeError, ValueError) as error:
+        found = member_of(importlib.import_module(module), qualname)
+    except ImportError as error:
         raise NotFoundError(
-            f"The worker cannot find the kernel {address}: {error}. Install its module where the "
+            f"The worker cannot import the kernel {address}: {error}. Install its module where the "
             "worker runs, or put it on the worker's PYTHONPATH"
         ) from error
-    if isinstance(found, Declared):
-        return found.function
-    if allowed is not None or not callable(found):
+    if not callable(found):
+        raise NotFoundError(f"The worker's {module} has no {qualname}. Is it an older version?")
+    return found.function if isinstance(found, Declared) else found  # type: ignore[no-any-return]
+
+
+def _resolve_allowed(module: str, qualname: str, allowed: Collection[str]) -> Callable[..., Any]:
+    """It imports nothing: the allowed modules, and those that they need, are there already."""
+    is_allowed = any(f"{module}.".startswith(f"{name}.") for name in allowed)
+    if not is_allowed or module not in sys.modules:
         raise PermissionDeniedError(
-            f"{address} is not an @rp.kernel. Define one at the top of a module that the worker "
-            "allows with --allow"
+            f"This worker may not use {module!r}. Start it with --allow {module}"
         )
-    return found  # type: ignore[no-any-return]
+    if not isinstance(found := member_of(sys.modules[module], qualname), Declared):
+        raise PermissionDeniedError(
+            f"This worker has no @rp.kernel {qualname} in {module}. Define it at the top level of "
+            "a module that the worker lists with --allow"
+        )
+    return found.function
 
 
 def _owned(leaf: Any) -> Any:
@@ -161,6 +168,11 @@ class PureKernel(_CallsPython):
 
     def prepare(self, context: BuildContext) -> Callable[..., list[Array]]:
         return lambda run, arrays: self._checked(self.callee.call(run, self.call, arrays))
+
+    def gradient(self, dys: list[Value], ys: list[Value], xs: list[Value]) -> tuple[list[Any]]:
+        raise NotFoundError(
+            f"The kernel {self.callee!r} has no gradient. Give it one with @rp.kernel(grad=...)"
+        )
 
     def _checked(self, returned: Any) -> list[Array]:
         model = self.form.opened()[0]

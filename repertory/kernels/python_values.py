@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import enum
-import functools
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, Self
@@ -83,7 +82,12 @@ class PythonTree(Variant):
 
 
 def member_of(module: Any, qualname: str) -> Any:
-    return functools.reduce(getattr, qualname.split("."), module)
+    """None if there is none. It runs no code, and passes through classes only."""
+    first, *others = qualname.split(".")
+    found = getattr(module, "__dict__", {}).get(first)
+    for name in others:
+        found = vars(found).get(name) if isinstance(found, type) else None
+    return found.__func__ if type(found) is staticmethod else found
 
 
 def _cannot_travel(what: str) -> NotImplementedError:
@@ -159,9 +163,7 @@ def _unpack_structure(packed: Any) -> trees.Structure:
 
 def _record_class(module: str, qualname: str) -> type:
     """A peer's word never causes an import here, nor a call."""
-    found: Any = sys.modules.get(module)
-    for name in qualname.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
+    found = member_of(sys.modules.get(module), qualname)
     if not isinstance(found, type) or not (trees.is_dataclass(found) or trees.is_named(found)):
         raise InvalidArgumentError(
             f"{module}.{qualname} is no dataclass or named tuple that both processes have "

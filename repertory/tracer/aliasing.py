@@ -51,7 +51,7 @@ class Aliased:
     def is_view(self) -> bool:
         return self._parent is not None
 
-    def read(self) -> Value:
+    def as_value(self) -> Value:
         """The present value, in the graph that is being recorded."""
         trace = active_trace()
         if not self._trace.is_open:
@@ -74,7 +74,7 @@ class Aliased:
             array = array._parent
         for array, parent, view in reversed(behind):
             with recording(array._trace):
-                array._value = view.take(parent.read())
+                array._value = view.take(parent.as_value())
             array._writes_seen = self.memory.writes
 
     def write(self, value: Value) -> None:
@@ -85,7 +85,7 @@ class Aliased:
         while array._parent is not None and array._view is not None:
             if array._view.put is None:
                 raise ValueError("assignment destination is read-only")
-            value = array._view.put(array._parent.read(), value)
+            value = array._view.put(array._parent.as_value(), value)
             array = array._parent
             changes.append((array, value))
         self.memory.writes += 1

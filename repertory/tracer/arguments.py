@@ -100,7 +100,7 @@ class Arguments:
         for position, leaf in enumerate(self.leaves):
             try:
                 if type(leaf) is TracedArray:
-                    leaf.read()
+                    leaf.as_value()
                 elif self.is_input(position):
                     self.spec(position)
                 elif not is_plain(leaf) and hasattr(type(leaf), "__array__"):

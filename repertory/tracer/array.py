@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +15,9 @@ from repertory.errors import UnimplementedError
 from repertory.graph.tensors import Array, DType, TensorSpec, as_dtype, as_tensor
 from repertory.graph.value import Value
 from repertory.tracer.aliasing import Aliased, View
+from repertory.tracer.bytecode import answer_that_goes_on
 from repertory.tracer.trace import active_trace, refuse
+from repertory.tracer.user_code import is_library
 
 PYTHON_NUMBERS = (bool, int, float, complex)
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
@@ -77,6 +81,10 @@ class TracedArray(Aliased):
             raise _unknown_size()
         return sizes
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise refuse("a traced array's shape cannot be set. Write x = x.reshape(shape)")
+
     @property
     def is_static(self) -> bool:
         return self._value.spec.is_static
@@ -136,14 +144,14 @@ class TracedArray(Aliased):
         return _rules().methods.attribute(self, name)
 
     def __copy__(self) -> Any:
-        return self if self.is_scalar else TracedArray(self.read())
+        return self if self.is_scalar else TracedArray(self.as_value())
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.__copy__()
 
     def known(self, otherwise: str) -> Any:
         """The real thing, if it is known now or can be by tracing again for this call's scalars."""
-        value = self.read()
+        value = self.as_value()
         if (array := value.constant) is not None:
             return array.item() if self.is_weak else array[()] if self.is_scalar else array
         trace = active_trace()
@@ -151,6 +159,17 @@ class TracedArray(Aliased):
         raise refuse(otherwise)
 
     def __bool__(self) -> bool:
+        """A check whose failure only raises is left for the run to make."""
+        frame = sys._getframe(1)
+        is_open = self.as_value().constant is None and not is_library(frame.f_globals)
+        if (
+            is_open
+            and set(self.sizes) <= {1}
+            and (answer := answer_that_goes_on(frame)) is not None
+        ):
+            holds = cast(self, bool).reshape(()) == answer
+            op("Assert", holds, [as_tensor("the function's own check on this line")])
+            return answer
         return bool(self.known(_USE_CONTROL_FLOW))
 
     def __contains__(self, item: Any) -> bool:
@@ -205,9 +224,9 @@ def _rules() -> Any:
 
 def _unknown_size() -> Exception:
     return refuse(
-        "the size of this array depends on values, as that of x[mask] does. Ufuncs, reductions and "
-        "assignment work on it, and it can be returned; for anything else keep the shape fixed "
-        "with np.where, or move this code into an @rp.kernel",
+        "the size of this array depends on values, as that of x[mask] does. Python cannot read it, "
+        "and some functions need it. Count with mask.sum(), keep the shape fixed with np.where, "
+        "or move this code into an @rp.kernel",
         UnimplementedError,
     )
 
@@ -223,6 +242,9 @@ def _add_operators() -> None:
         define(f"i{name}", lambda a, b, name=name: _rules().operators.in_place(name, a, b))
     for name in ("lt", "le", "gt", "ge"):
         define(name, lambda a, b, name=name: _rules().operators.binary(name, a, b))
+    for name in ("real", "imag"):
+        get = functools.partial(TracedArray.__getattr__, name=name)
+        setattr(TracedArray, name, property(get, lambda a, b, get=get: get(a).fill(b)))
     for name in ("neg", "pos", "abs", "invert"):
         define(name, lambda a, name=name: _rules().operators.unary(name, a))
 
@@ -257,9 +279,9 @@ def wrap(value: Value) -> TracedArray:
 def unwrap(value: Any) -> Value:
     """The graph's value for a traced array, or for anything that NumPy makes an array of."""
     if type(value) is TracedArray:
-        return value.read()
+        return value.as_value()
     if holds_traced(value):
-        return _rules().joining.stack(value).read()  # type: ignore[no-any-return]
+        return _rules().joining.stack(value).as_value()  # type: ignore[no-any-return]
     if type(value) is not np.ndarray or value.dtype.kind not in "biufc" or not value.dtype.isnative:
         value = plain(value)
     return active_trace().constant(value)
@@ -268,6 +290,8 @@ def unwrap(value: Any) -> Value:
 def plain(value: Any) -> Array:
     """Like `np.asarray`, but it refuses what means more than its elements."""
     if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):
+        if hasattr(value, "cell"):
+            np.asarray(value)  # A Variable says how to use it.
         raise refuse(
             f"a {type(value).__name__} has its own rules, which tracing would lose. Convert it "
             "with np.asarray, or use it inside an @rp.kernel"
@@ -305,7 +329,7 @@ def op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
 def _operand(given: Any) -> Any:
     if type(given) is list:
         return [_operand(item) for item in given]
-    return given.read() if type(given) is TracedArray else given
+    return given.as_value() if type(given) is TracedArray else given
 
 
 def with_sizes(array: TracedArray, sizes: Sequence[int | None]) -> TracedArray:
@@ -318,7 +342,7 @@ def with_sizes(array: TracedArray, sizes: Sequence[int | None]) -> TracedArray:
 
 def fresh(array: TracedArray, *, in_c_order: bool = False) -> TracedArray:
     """A new, writable array with these values, even if it has no axes."""
-    result = TracedArray(array.read())
+    result = TracedArray(array.as_value())
     result.memory.in_c_order = in_c_order
     return result
 
@@ -330,10 +354,10 @@ def view_of(
 ) -> TracedArray:
     """The alias of `parent` that `take` gives. See `View`."""
     view = View(
-        lambda whole: take(wrap(whole)).read(),
-        put and (lambda whole, part: put(wrap(whole), wrap(part)).read()),
+        lambda whole: take(wrap(whole)).as_value(),
+        put and (lambda whole, part: put(wrap(whole), wrap(part)).as_value()),
     )
-    result = TracedArray(view.take(parent.read()))
+    result = TracedArray(view.take(parent.as_value()))
     return result if parent.is_scalar else result.make_view_of(parent, view)
 
 

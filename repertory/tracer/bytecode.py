@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import dis
 import itertools
+import operator
 import weakref
-from collections.abc import Iterator, Sequence
-from types import CodeType
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_OFFSET = operator.attrgetter("offset")
 _ADDS_TO_A_LOG = ("append", "add", "extend", "appendleft")
 
 
@@ -42,6 +45,10 @@ class Reads(NamedTuple):
 _known: weakref.WeakKeyDictionary[CodeType, Reads] = weakref.WeakKeyDictionary()
 
 
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+
+
 def reads_of(code: CodeType) -> Reads:
     """This covers nested functions.
 
@@ -53,7 +60,7 @@ def reads_of(code: CodeType) -> Reads:
         attributes: dict[bool, set[str]] = {False: set(), True: set()}
         imports: list[str] = []
         for inner, cells in _with_nested(code, frozenset(code.co_freevars)):
-            instructions = [i for i in dis.get_instructions(inner) if i.opname != "EXTENDED_ARG"]
+            instructions = _instructions(inner)
             tallies = _tally_starts(instructions)
             for position, instruction in enumerate(instructions):
                 name, argument = instruction.opname, instruction.argval
@@ -76,25 +83,59 @@ def reads_of(code: CodeType) -> Reads:
     return known
 
 
-def rebinds_outer_names(code: CodeType) -> bool:
-    """Whether it assigns to a name that it declares `global` or `nonlocal`."""
-    return any(
-        instruction.opname == "STORE_GLOBAL"
-        or (instruction.opname == "STORE_DEREF" and instruction.argval in cells)
+def rebound_names(code: CodeType) -> set[str]:
+    """Those that it declares `global` or `nonlocal`, and assigns to."""
+    return {
+        instruction.argval
         for inner, cells in _with_nested(code, frozenset(code.co_freevars))
         for instruction in dis.get_instructions(inner)
-    )
+        if instruction.opname == "STORE_GLOBAL"
+        or (instruction.opname == "STORE_DEREF" and instruction.argval in cells)
+    }
 
 
-def only_called(code: CodeType) -> set[str]:
-    """The global names that it calls and does nothing else with."""
-    uses: dict[str, bool] = {}
-    for inner, _ in _with_nested(code, frozenset()):
-        for instruction in dis.get_instructions(inner):
-            if instruction.opname in _LOADS_GLOBAL:
-                is_call = instruction.opname == "LOAD_GLOBAL" and "NULL" in instruction.argrepr
-                uses[instruction.argval] = uses.get(instruction.argval, True) and is_call
-    return {name for name, is_only_called in uses.items() if is_only_called}
+def with_calls_renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
+    """A copy that looks up an alias where it calls one of these globals: in `int(x)`, but not in
+    `x.astype(int)`."""
+    names, changed = list(code.co_names), bytearray(code.co_code)
+    for load in dis.get_instructions(code):
+        if load.opname == "LOAD_GLOBAL" and "NULL" in load.argrepr and load.argval in aliases:
+            alias = aliases[load.argval]
+            names += [alias] * (alias not in names)
+            if (operand := names.index(alias) << 1 | 1) < 256:
+                changed[load.offset + 1] = operand
+    constants = [
+        with_calls_renamed(c, aliases) if type(c) is CodeType else c for c in code.co_consts
+    ]
+    return code.replace(co_code=bytes(changed), co_names=tuple(names), co_consts=tuple(constants))
+
+
+def answer_that_goes_on(frame: FrameType) -> bool | None:
+    """For a frame that is testing a condition, as in `assert ok` or `if bad: raise`: the answer
+    that it needs so as not to raise. None if it is doing anything else."""
+    code = _instructions(frame.f_code)
+    position = bisect.bisect_right(code, frame.f_lasti, key=_OFFSET) - 1
+    position += code[position].opname in ("TO_BOOL", "COMPARE_OP")
+    jump = code[position]
+    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
+        return None
+    jumps_if = jump.opname.endswith("TRUE")
+    if _must_raise(code, position + 1):
+        return jumps_if
+    target = bisect.bisect_left(code, jump.argval, key=_OFFSET)
+    return not jumps_if if _must_raise(code, target) else None
+
+
+def _must_raise(code: Sequence[dis.Instruction], position: int) -> bool:
+    resumes_at = 0
+    for instruction in code[position:]:
+        if instruction.offset < resumes_at:
+            continue
+        if instruction.opname == "JUMP_FORWARD":
+            resumes_at = instruction.argval
+        elif any(end in instruction.opname for end in ("JUMP", "RETURN", "RAISE", "YIELD", "FOR_")):
+            return instruction.opname == "RAISE_VARARGS"
+    return False
 
 
 def _with_nested(

@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -65,11 +65,13 @@ class Captures:
         self.guards = Guards()
         self.names: set[str] = set()
         """Every global and attribute name that the code reads."""
+        self.globals: set[str] = set()
         self.generators: dict[str, Any] = {}
-        """The random generators within its reach."""
+        """The random generators and the iterators within its reach."""
         self._attributes: set[str] = set()
         self._tallied: set[str] = set()
         self._places: list[tuple[Callable[[], Any], Callable[[Any], None], Any, str]] = []
+        self._namespaces: list[tuple[dict[str, Any], set[str], str]] = []
         self._fetched: dict[Any, Found] = {}
         self._visited: set[tuple[str, bool]] = set()
         self._seen: dict[tuple[int, bool], Found] = {}
@@ -90,6 +92,11 @@ class Captures:
             if _holds_escaped(get()) and not _holds_escaped(original):
                 put(original)
                 restored.append(path)
+        for namespace, names, path in self._namespaces:
+            for name in namespace.keys() - names:
+                if _holds_escaped(namespace[name]):
+                    del namespace[name]
+                    restored.append(f"{path}.{name}")
         return restored
 
     def _follow(self, found: Found, is_tally: bool = False) -> None:
@@ -195,7 +202,7 @@ class Captures:
         packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
         if isinstance(value, _INERT) or packages & OUTPUT_PACKAGES:
             return
-        if generator := _generator_of(value):
+        if (generator := _generator_of(value)) is not None:
             self.generators[found.path] = generator
         elif kind is types.FunctionType:
             self._visit_function(found)
@@ -253,6 +260,7 @@ class Captures:
         self._attributes |= reads.attributes
         self._tallied |= reads.tallied
         self.names |= reads.attributes | {chain.name for chain in reads.chains}
+        self.globals |= {chain.name for chain in reads.chains if chain.is_global}
         for name in reads.imports:
             for module in _imported(name, function.__globals__):
                 self._follow(guards.fixed(module, module.__name__))
@@ -366,6 +374,8 @@ class Captures:
         if not hasattr(found.value, "__dict__"):
             return
         namespace = self._namespace(watched)
+        if type(namespace.value) is dict:
+            self._namespaces.append((namespace.value, set(namespace.value), found.path))
         if self.names & _READS_ANY_ATTRIBUTE:
             self.guards.same_length(namespace)
         elif absent := frozenset(self._attributes - namespace.value.keys()):
@@ -374,7 +384,9 @@ class Captures:
 
 
 def _generator_of(value: Any) -> Any:
-    """The random generator that this is, or is a method of."""
+    """The random generator or the built-in iterator that this is, or is a method of."""
+    if isinstance(value, Iterator) and is_library_class(type(value)):
+        return value
     for candidate in (
         value,
         getattr(value, "__self__", None) if inspect.isroutine(value) else None,

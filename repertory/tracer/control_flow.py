@@ -36,7 +36,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     Only the branch taken runs. Both have to return the same structure, shapes and dtypes. The
     results are new arrays.
     """
-    if not is_traced(pred) or pred.read().constant is not None:
+    if not is_traced(pred) or pred.as_value().constant is not None:
         branch = if_true if pred else if_false
         return copied((branch if current_trace() is None else widened(branch))(*args))
     selector = _as_condition(pred, "the condition of rp.cond")
@@ -57,7 +57,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     )
     outputs = add_with_specs(
         "If",
-        [selector.read(), *inputs],
+        [selector.as_value(), *inputs],
         specs,
         Tcond=BOOL,
         Tin=tuple(value.dtype for value in inputs),
@@ -75,8 +75,9 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     and dtypes. It gets its own copy of the state, and may write to it.
     """
     if current_trace() is None:
+        structure = trees.flatten(state)[1]
         while cond(state):
-            state = body(copied(state))
+            state = trees.reorder_like(body(copied(state)), structure)
         return copied(state)
     leaves, structure = trees.flatten(state)
     moving = [position for position, leaf in enumerate(leaves) if is_numeric(leaf)]

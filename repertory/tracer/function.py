@@ -11,6 +11,8 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from repertory.errors import Error, InvalidArgumentError
 from repertory.tracer.arguments import SLOW, Arguments, parameters_of
 from repertory.tracer.calling import call_concrete
@@ -40,6 +42,10 @@ class _Entry:
 
 def _no_match(args: Any, kwargs: Any) -> None:
     return None
+
+
+def _outline(args: tuple[Any, ...]) -> Hashable:
+    return (*[x.shape if type(x) is np.ndarray else type(x) is int and x for x in args],)
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -72,6 +78,7 @@ class TracedFunction(FunctionObject):
         # `lookup` reads these with no lock, so they are replaced and never changed.
         self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
         self._latest: tuple[Callable[..., Any], Any] = (_no_match, None)
+        self._by_outline: dict[Hashable, _Entry] = {}  # Only a guess, for `match` to confirm.
         self._lock = threading.RLock()
         self._trace_count = 0
 
@@ -102,12 +109,20 @@ class TracedFunction(FunctionObject):
         match, concrete = self._latest
         tensors = match(args, kwargs)
         if tensors is None:
-            try:
-                entry, tensors = self._search(Arguments(args, kwargs), args, kwargs, match)
-            except Error:
-                return None  # `resolve` reports it.
-            if entry is None:
-                return None
+            entry = self._by_outline.get(outline := _outline(args))
+            if (
+                entry is None
+                or entry.match is match
+                or (tensors := entry.match(args, kwargs)) is None
+            ):
+                try:
+                    entry, tensors = self._search(Arguments(args, kwargs), args, kwargs, match)
+                except Error:
+                    return None  # `resolve` reports it.
+                if entry is None:
+                    return None
+                self._by_outline[outline] = entry
+            self._use(entry)
             concrete = entry.concrete
         return None if tensors is SLOW else (concrete, tensors)
 
@@ -118,6 +133,7 @@ class TracedFunction(FunctionObject):
             if entry is None:
                 entry = _Entry(arguments, Recorder(self._function, self.name, arguments).record())
                 self._add(entry)
+            self._use(entry)
         return entry.concrete, arguments.tensors(entry.pinned)
 
     def _search(
@@ -125,10 +141,12 @@ class TracedFunction(FunctionObject):
     ) -> tuple[_Entry | None, Any]:
         for entry in self._entries.get(arguments.key, ()):
             if entry.match is not tried and (tensors := entry.match(args, kwargs)) is not None:
-                entry.last_used = next(_clock)
-                self._latest = (entry.match, entry.concrete)
                 return entry, tensors
         return None, None
+
+    def _use(self, entry: _Entry) -> None:
+        entry.last_used = next(_clock)
+        self._latest = (entry.match, entry.concrete)
 
     def _add(self, new: _Entry) -> None:
         self._count_trace(new)
@@ -141,7 +159,7 @@ class TracedFunction(FunctionObject):
             is_burden = not entry.check.heavy <= new.check.heavy and entry.check.changed()
             if len(siblings) < MAX_TRACES_PER_SIGNATURE and not is_burden:
                 kept[entry.key] = (*siblings, entry)
-        self._entries, self._latest = kept, (new.match, new.concrete)
+        self._entries, self._by_outline = kept, {}
 
     def _count_trace(self, new: _Entry) -> None:
         self._trace_count += 1

@@ -24,6 +24,7 @@ from repertory.tracer.methods import bound_to
 from repertory.tracer.recording import graph_name
 from repertory.tracer.trace import current_trace
 from repertory.tracer.traced_kernel import add_kernel_call
+from repertory.tracer.widening import original
 
 _NUMBERS = NUMERIC | {BOOL}
 _MAX_SIGNATURES = 64
@@ -59,7 +60,7 @@ class Kernel(FunctionObject, Declared):
         return add_kernel_call(self, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else bound_to(instance, self, self._of_method)
+        return self if instance is None else bound_to(original(instance), self, self._of_method)
 
     def _of_method(self, instance: Any) -> Kernel:
         def bind(part: Any) -> Any:
@@ -102,12 +103,7 @@ def _address(function: Callable[..., Any], home: str) -> str:
     names = list(getattr(sys.modules.get(home), "__dict__", ()))
     plain = ""
     for module, qualname in [own, *((home, name) for name in names)]:
-        try:
-            found = member_of(sys.modules[module or "__main__"], qualname)
-        except (KeyError, AttributeError):
-            continue
-        if module in (None, "__main__"):
-            continue
+        found = None if module == "__main__" else member_of(sys.modules.get(module or ""), qualname)
         if isinstance(found, Kernel) and found.function is function:
             return f"{module}:{qualname}"
         if found is function and (module, qualname) == own:

@@ -122,6 +122,9 @@ def choice(key: Any, a: Any, shape: Any = (), replace: bool = True, p: Any = Non
     sizes = tuple(_sizes(shape).tolist())
     if p is not None and (p := _array(p)).shape != (count,):
         raise InvalidArgumentError(f"p needs one entry for each of {count} choices, not {p.shape}")
+    if p is not None:
+        is_valid = (p >= 0).all() & (np.count_nonzero(p) >= (1 if replace else math.prod(sizes)))
+        p = _required(p, is_valid, "p has a negative entry, or too few that are above zero")
     if replace and p is None:
         chosen = integers(key, count, shape=sizes)
     elif replace:
@@ -153,6 +156,10 @@ def _checked(key: Any) -> Any:
             f"{key.dtype}{list(key.shape)}"
         )
     return key
+
+
+def _required(array: Any, condition: Any, message: str) -> Any:
+    return _run("_Require", array, condition, message=message)
 
 
 def _sizes(shape: Any) -> Any:

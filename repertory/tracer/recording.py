@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import operator
 import re
 from collections.abc import Callable, Set
@@ -48,6 +50,11 @@ def graph_name(name: str) -> str:
     return re.sub(r"\W+", "_", name).strip("_") or "function"
 
 
+def _innermost(function: Any) -> Any:
+    function = inspect.unwrap(function)
+    return _innermost(function.func) if type(function) is functools.partial else function
+
+
 class Recorder:
     def __init__(self, function: Callable[..., Any], name: str, arguments: Arguments) -> None:
         self._function = function
@@ -63,6 +70,7 @@ class Recorder:
         try:
             self._arguments.check(self._names)
             before = self._captures()
+            self._is_widened = "type" in before.globals  # Or it would tell a traced array apart.
             return self._record_until_repeated(before)
         except Exception as exception:
             error = errors.from_exception(exception)
@@ -78,7 +86,7 @@ class Recorder:
             raise failure.with_traceback(exception.__traceback__) from error.__cause__
 
     def _definition(self) -> str:
-        code = getattr(self._function, "__code__", None)
+        code = getattr(_innermost(self._function), "__code__", None)
         return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
     def _captures(self) -> Captures:
@@ -94,7 +102,7 @@ class Recorder:
             difference = self._difference(previous, run)
             changed = check.what_changed()
             for path, state in repeatability.generator_states(captures.generators).items():
-                changed = changed if state == states[path] else f"the random generator of {path}"
+                changed = changed if state == states[path] else f"the state of {path}"
             if difference is None and changed is None:
                 library, variables = run.attempt.library, run.attempt.variables
                 concrete = ConcreteFunction(library, run.ref, run.results.packer(), variables)
@@ -115,7 +123,7 @@ class Recorder:
         while True:
             attempt = Attempt(widened=self._is_widened)
             try:
-                with repeatability.refusing_clocks_and_entropy(names):
+                with repeatability.refusing_the_outside_world(names):
                     run = self._run(attempt)
                 if attempt.refusal is None:
                     return run

@@ -1,8 +1,9 @@
-"""Finds what a trace would freeze: random numbers, clocks and counters."""
+"""Finds what a trace would freeze: random numbers, clocks, counters and files."""
 
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterator, Mapping, Set
 from types import FrameType
@@ -21,16 +22,19 @@ WAY_OUT = (
 )
 
 # Two traces in a row may well agree on `int(time.time())`, or on a coin from a new generator.
-_CLOCKS = frozenset({"time", "time_ns", "localtime", "gmtime", "now", "utcnow", "today"})
+_TIMERS = ("time", "monotonic", "perf_counter", "process_time")
+_CLOCKS = {*_TIMERS, *(f"{name}_ns" for name in _TIMERS)}
+_CLOCKS |= {"localtime", "gmtime", "strftime", "now", "utcnow", "today"}
+_FILES = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "read_text", "read_bytes"}
 _ENTROPY = frozenset({"default_rng", "urandom", "secrets", "SystemRandom", "uuid4"})
 
 
 @contextlib.contextmanager
-def refusing_clocks_and_entropy(names: Set[str]) -> Iterator[None]:
+def refusing_the_outside_world(names: Set[str]) -> Iterator[None]:
     """Watch this thread's calls, if the code has any of the names that would warrant it."""
     # A RandomState draws entropy before it takes its seed.
     watches_entropy = bool(names & _ENTROPY) and "RandomState" not in names
-    if not (names & _CLOCKS or watches_entropy) or sys.getprofile() is not None:
+    if not (names & (_CLOCKS | _FILES) or watches_entropy) or sys.getprofile() is not None:
         yield
         return
 
@@ -41,6 +45,10 @@ def refusing_clocks_and_entropy(names: Set[str]) -> Iterator[None]:
             refuse(f"it reads the clock. {WAY_OUT}")
         elif function.__name__ == "urandom" and watches_entropy:
             refuse(f"it draws random numbers with no seed. {WAY_OUT}")
+        elif function is open and names & _FILES:
+            refuse(
+                "it opens a file, which a trace would do once. Do that outside, or in an @rp.kernel"
+            )
 
     sys.setprofile(watch)
     try:
@@ -58,6 +66,8 @@ def generator_states(generators: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _state(generator: Any) -> str:
+    if isinstance(generator, Iterator):
+        return f"{generator!r} {operator.length_hint(generator)}"
     if hasattr(generator, "get_state"):
         return repr(generator.get_state(legacy=False))
     if hasattr(generator, "getstate"):

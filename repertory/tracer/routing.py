@@ -5,17 +5,19 @@ from __future__ import annotations
 import inspect
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from repertory.tracer.array import fresh, holds_traced, traced
+from repertory.tracer.array import fresh, holds_traced, is_traced, traced
 from repertory.tracer.trace import current_trace
 
 CAPTURED = (
     "writing to an array from outside the function would not happen when the trace runs. Write to "
     "a .copy() and return that, or keep it in an rp.Variable"
 )
+_ARRAY_NAMES = ("a", "x", "m", "arr", "ary", "val")  # What rules call a lone array.
 _MODULES = ("numpy", "numpy.linalg", "numpy.fft", "math", "scipy", "scipy.special", "scipy.stats")
 
 
@@ -35,16 +37,35 @@ def has_routes(value: Any) -> bool:
 
 def routed(value: Any) -> Any:
     from repertory.tracer.rules.borrowed import STAND_INS
-    from repertory.tracer.rules.table import RULES
 
+    if value is np.r_ or value is np.c_:
+        return _Joiner(value)
     if not (inspect.isroutine(value) or type(value) in (np.ufunc, type(np.sum))):
         return value
     name = getattr(value, "__name__", "")
     for path in STAND_INS:
         if path.endswith(f".{name}") and _find(path) == value:
             return Routed(value, path)
-    is_numpys = type(value) is not types.MethodType and value in RULES
+    is_numpys = any(vars(module).get(name) is value for module in (np, np.linalg, np.fft))
     return Routed(value) if is_numpys or type(value) is np.ufunc else value
+
+
+class _Joiner:
+    """`np.r_` or `np.c_`."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        from repertory.tracer.rules.table import promoted
+
+        parts = key if type(key) is tuple else (key,)
+        if not holds_traced(parts) or str in map(type, parts):
+            return _as_new(self._real[key])
+        arrays: Any = promoted(*(np.r_[part] if type(part) is slice else part for part in parts))
+        if self._real is np.r_:
+            return np.concatenate([np.atleast_1d(x) for x in arrays])
+        return np.concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in arrays], -1)
 
 
 class Routed:
@@ -63,7 +84,7 @@ class Routed:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         from repertory.tracer.rules.borrowed import STAND_INS
-        from repertory.tracer.rules.table import call_function
+        from repertory.tracer.rules.table import RULES, call_function
 
         function = self._function
         if current_trace() is None:
@@ -71,12 +92,15 @@ class Routed:
         if not holds_traced([args, list(kwargs.values())]):
             return self._on_plain_values(args, kwargs)
         if self._stand_in:
-            if _fits(STAND_INS[self._stand_in], args, kwargs):
+            is_known = all(is_traced(x) and x.as_value().constant is not None for x in args)
+            if not (is_known and not kwargs) and _fits(STAND_INS[self._stand_in], args, kwargs):
                 return STAND_INS[self._stand_in](*args, **kwargs)
             return function(*args, **kwargs)
         if type(function) is np.ufunc:
             inputs = [traced(x) if type(x) in (list, tuple) else x for x in args]
             return function(*inputs, **kwargs)
+        if function not in RULES:
+            return function(*args, **kwargs)
         kwargs.pop("like", None)
         return call_function(function, _with_first_as_array(function, args), kwargs)
 
@@ -86,12 +110,16 @@ class Routed:
         if function in (np.empty, np.empty_like):  # Two traces have to agree.
             function = np.zeros if function is np.empty else np.zeros_like
         result = function(*args, **kwargs)
-        if type(result) is not np.ndarray or result.dtype.kind not in "biufc":
-            return result
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray)]
-        if any(np.may_share_memory(result, x) for x in given):
-            return result
-        return fresh(traced(result), in_c_order=result.flags.c_contiguous)
+        return _as_new(result, given)
+
+
+def _as_new(result: Any, given: Sequence[Any] = ()) -> Any:
+    if type(result) is not np.ndarray or result.dtype.kind not in "biufc":
+        return result
+    if current_trace() is None or any(np.may_share_memory(result, x) for x in given):
+        return result
+    return fresh(traced(result), in_c_order=result.flags.c_contiguous)
 
 
 def _fits(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -109,6 +137,3 @@ def _with_first_as_array(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...
     first = RULES[function].apply.__code__.co_varnames[:1]
     is_list = args and type(args[0]) in (list, tuple) and holds_traced(args[0])
     return (traced(args[0]), *args[1:]) if is_list and first[0] in _ARRAY_NAMES else args
-
-
-_ARRAY_NAMES = ("a", "x", "m", "arr", "ary", "val")

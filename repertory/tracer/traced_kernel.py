@@ -21,7 +21,7 @@ from repertory.kernels.python_values import PythonTree, Slot
 from repertory.tracer.arguments import static_key
 from repertory.tracer.array import TracedArray, cast, is_numeric, is_traced, traced, unwrap
 from repertory.tracer.trace import Attempt, Trace, active_trace, current_trace, recording, refuse
-from repertory.tracer.widening import widened
+from repertory.tracer.widening import original, widened
 
 if TYPE_CHECKING:
     from repertory.tracer.kernel import Kernel
@@ -36,7 +36,7 @@ def add_kernel_call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
     if kernel.outputs is None:
         raise refuse(f"the kernel {kernel.name} needs outputs= to be traced. {_HOW_TO_DECLARE}")
     leaves, structure = trees.flatten((args, kwargs))
-    marks = [_slot_for(leaf) or leaf for leaf in leaves]
+    marks = [_slot_for(leaf) or original(leaf) for leaf in leaves]
     inputs = [unwrap(leaf) for leaf, mark in zip(leaves, marks, strict=True) if type(mark) is Slot]
     call = PythonTree(structure, marks, (structure, *map(static_key, marks)))
 
@@ -176,4 +176,4 @@ def _like(argument: TracedArray, gradient: TracedArray) -> Value:
         raise refuse(
             f"a kernel's grad gave shape {gradient.sizes} for an argument of shape {argument.sizes}"
         )
-    return cast(gradient, argument.dtype).read()
+    return cast(gradient, argument.dtype).as_value()

@@ -17,7 +17,11 @@ OUTPUT_PACKAGES = frozenset(
 )
 """What these hold has no bearing on a result, and changes all the time."""
 
-_LIBRARIES = OUTPUT_PACKAGES - sys.stdlib_module_names | {"numpy", "scipy", "repertory", "pytest"}
+_NUMERIC_PACKAGES = (
+    "cupy dask jax jaxlib keras matplotlib numba numpy onnxruntime pandas polars repertory scipy "
+    "sklearn sympy tensorflow torch xarray"
+)
+_LIBRARIES = OUTPUT_PACKAGES - sys.stdlib_module_names | {"pytest", *_NUMERIC_PACKAGES.split()}
 
 
 @functools.cache

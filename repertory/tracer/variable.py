@@ -54,6 +54,13 @@ class Variable:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         raise refuse(_USE_READ)
 
+    def _as_operand(self, *others: Any) -> Any:
+        raise refuse(_USE_READ)
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _as_operand
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _as_operand
+    __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = _as_operand
+
     def read(self) -> Any:
         """The present value, which is read-only. Later assignments do not change it."""
         if (trace := current_trace()) is None:
@@ -66,7 +73,7 @@ class Variable:
             check_is_here(self.cell)
             self.cell.value = self.checked(value)
         else:
-            trace.add("AssignVariableOp", self._handle(trace), self._converted(value).read())
+            trace.add("AssignVariableOp", self._handle(trace), self._converted(value).as_value())
 
     def assign_add(self, change: Any) -> None:
         """`change` is broadcast to the variable's shape."""

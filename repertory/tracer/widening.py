@@ -20,17 +20,19 @@ import numpy as np
 
 from repertory.graph import trees
 from repertory.tracer import routing
-from repertory.tracer.array import fresh, read_only, traced
-from repertory.tracer.bytecode import only_called, rebinds_outer_names
+from repertory.tracer.array import fresh, is_traced, read_only, traced
+from repertory.tracer.bytecode import rebound_names, with_calls_renamed
+from repertory.tracer.guards import is_plain
 from repertory.tracer.trace import Trace, active_trace, current_trace, recording, refuse
 from repertory.tracer.user_code import is_library, is_library_class
 
 _MAX_DEPTH = 20
 _MAX_ITEMS = 1000
+_IS_TWIN = "_repertory_twin"
 _NOT_FORWARDED = frozenset(
     {"__new__", "__init__", "__getattribute__", "__setattr__", "__delattr__", "__del__"}
 )
-_ORIGINAL = "_repertory_original"
+_ALIASES = {name: f"{name}()" for name in ("bool", "float", "int", "len", "type")}
 
 
 def widened(value: Any) -> Any:
@@ -42,6 +44,13 @@ def widened(value: Any) -> Any:
         *_, root = trace.lineage()
         trace.attempt.widener = Widener(root)
     return trace.attempt.widener.widen(value)
+
+
+def original(value: Any) -> Any:
+    """Undo `widened`, for a value that has to outlast the trace."""
+    trace = current_trace()
+    widener = trace and trace.attempt.widener
+    return value if widener is None else widener.original(value)
 
 
 def check_copies() -> None:
@@ -66,14 +75,17 @@ class Widener:
             return value
         return self._remember(value, copy)
 
+    def original(self, value: Any) -> Any:
+        return self._copies.get(id(value), (value,))[0]
+
     def has_changed_copy(self) -> bool:
         return any(
             len(now := _contents(container)) != len(then) or not all(map(operator.is_, now, then))
             for container, then in self._containers
         )
 
-    def _remember(self, original: Any, copy: Any) -> Any:
-        self._copies[id(original)], self._copies[id(copy)] = (original, copy), (copy, copy)
+    def _remember(self, value: Any, copy: Any) -> Any:
+        self._copies[id(value)] = self._copies[id(copy)] = (value, copy)
         return copy
 
     def _copy(self, value: Any, depth: int) -> Any:
@@ -113,20 +125,25 @@ class Widener:
 
     def _function(self, function: types.FunctionType, depth: int) -> Any:
         code, is_users = function.__code__, not is_library(function.__globals__)
-        # A copy would lose an assignment to a global or to a closure's variable.
-        if not (is_users or function.__closure__) or rebinds_outer_names(code):
+        if not (is_users or function.__closure__):
             return function
+        if (rebound := rebound_names(code)) - set(code.co_freevars):
+            return function  # A copy would lose its assignment to a global.
         originals = function.__closure__ or ()
-        cells = tuple(types.CellType() if _is_widened(c, is_users) else c for c in originals)
-        namespace = _Globals(function.__globals__, code) if is_users else function.__globals__
+        cells = tuple(
+            types.CellType() if name not in rebound and _is_widened(cell, is_users) else cell
+            for name, cell in zip(code.co_freevars, originals, strict=True)
+        )
+        namespace = _Globals(function.__globals__) if is_users else function.__globals__
+        code = with_calls_renamed(code, _ALIASES) if is_users else code
         copy = types.FunctionType(code, namespace, function.__name__, None, cells)
         self._remember(function, copy)
         copy.__defaults__ = self.widen(function.__defaults__, depth)
         copy.__kwdefaults__ = self.widen(function.__kwdefaults__, depth)
         copy.__dict__ = function.__dict__
-        for cell, original in zip(cells, originals, strict=True):
-            if cell is not original:
-                cell.cell_contents = self.widen(original.cell_contents, depth)
+        for cell, old in zip(cells, originals, strict=True):
+            if cell is not old:
+                cell.cell_contents = self.widen(old.cell_contents, depth)
         return copy
 
 
@@ -139,42 +156,51 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _is_widened(cell: types.CellType, is_users: bool) -> bool:
-    return cell != types.CellType() and (is_users or callable(cell.cell_contents))
+    if cell == types.CellType():  # It is empty.
+        return False
+    return not is_plain(cell.cell_contents) if is_users else callable(cell.cell_contents)
 
 
 class _Globals(dict[str, Any]):
     """A live view of a module's globals."""
 
-    def __init__(self, real: dict[str, Any], code: types.CodeType) -> None:
+    def __init__(self, real: dict[str, Any]) -> None:
         super().__init__({name: real[name] for name in list(real) if name.startswith("__")})
         self._real = real
-        self._called = only_called(code)
 
     def __missing__(self, name: str) -> Any:
-        if name not in self._real and name in self._called and name in ("float", "int"):
+        if name in _ALIASES.values() and (name := name.removesuffix("()")) not in self._real:
+            if name == "type":
+                return _type
             return routing.Routed(getattr(builtins, name), f"builtins.{name}")
         return widened(self._real[name])
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1:
+        return type(*args, **kwargs)
+    return args[0].__class__ if is_traced(args[0]) else type(original(args[0]))
 
 
 class _Namespace:
     """A live view of a module, or of a library's object."""
 
     def __init__(self, real: Any) -> None:
-        object.__setattr__(self, _ORIGINAL, real)
+        object.__setattr__(self, "real", real)
 
     def __getattribute__(self, name: str) -> Any:
-        return widened(getattr(object.__getattribute__(self, _ORIGINAL), name))
+        return widened(getattr(object.__getattribute__(self, "real"), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(object.__getattribute__(self, _ORIGINAL), name, value)
+        setattr(object.__getattribute__(self, "real"), name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return object.__getattribute__(self, _ORIGINAL)(*args, **kwargs)
+        return object.__getattribute__(self, "real")(*args, **kwargs)
 
 
 def _can_have_twin(kind: type) -> bool:
     """Whether all its state is in its `__dict__`, and a subclass of it goes unnoticed."""
-    if type(kind) not in (type, abc.ABCMeta) or _ORIGINAL in vars(kind):
+    if type(kind) not in (type, abc.ABCMeta) or _IS_TWIN in vars(kind):
         return False
     return kind is types.SimpleNamespace or (
         kind.__dictoffset__ != 0
@@ -195,22 +221,19 @@ def _twin(instance: Any) -> Any:
         return _Namespace(instance)
     twin = object.__new__(_twin_class(type(instance)))
     object.__setattr__(twin, "__dict__", vars(instance))
-    object.__setattr__(twin, _ORIGINAL, instance)
     return twin
 
 
 @functools.lru_cache(maxsize=64)
 def _twin_class(kind: Any) -> Any:
     def get(self: Any, name: str) -> Any:
-        if name.startswith("__") or name == _ORIGINAL:
+        if name.startswith("__"):
             return kind if name == "__class__" else kind.__getattribute__(self, name)
         return widened(kind.__getattribute__(self, name))
 
-    def original(self: Any) -> Any:
-        return getattr(self, _ORIGINAL, self)
-
     members: dict[str, Any] = {
-        "__slots__": (_ORIGINAL,),
+        "__slots__": (),
+        _IS_TWIN: True,
         "__module__": kind.__module__,
         "__getattribute__": get,
         "__eq__": lambda self, other: kind.__eq__(original(self), original(other)),

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from repertory.tracer.array import TracedArray, cast, op, traced
+from repertory.tracer.array import TracedArray, cast, is_traced, op, traced
 from repertory.tracer.rules.reductions import log_sum_exp
-from repertory.tracer.rules.table import Like, inexact, np, require
+from repertory.tracer.rules.table import Like, count_of, inexact, np, require
 
 _SAME_NAME = "sqrt exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs hypot copysign"
 _MATH_UFUNCS = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
@@ -43,6 +43,14 @@ def _to_int(x: Like, /) -> Any:
         fits = np.abs(cast(number, np.float64)) < 2.0**63
         number = require(number, fits, "a traced int() takes a finite number that fits 64 bits")
     return cast(number, np.int64).item()
+
+
+def _to_bool(x: Like, /) -> Any:
+    return cast(x, bool).item() if is_traced(x) else bool(x)
+
+
+def _length(x: Like, /) -> Any:
+    return count_of(x, 0) if is_traced(x) and x.ndim else len(x)
 
 
 def _from_math(name: str) -> Callable[..., Any]:
@@ -94,6 +102,8 @@ def _log_density(z: Like, scale: Like) -> Any:
 
 STAND_INS: dict[str, Callable[..., Any]] = {
     "builtins.float": _to_float,
+    "builtins.bool": _to_bool,
+    "builtins.len": _length,
     "builtins.int": _to_int,
     **{f"math.{name}": _from_math(name) for name in _MATH_UFUNCS},
     "scipy.special.logsumexp": _logsumexp,

@@ -5,7 +5,6 @@ NumPy also says what their results are like, when it is given made-up arrays.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,13 +77,12 @@ def _run_on_samples(name: str, inputs: dict[Any, TracedArray], options: Any, siz
     if name.startswith("histogram") and str in map(type, options.values()):
         raise unsupported(f"np.{name} that chooses its bins", "Give their number")
     given = options | {place: _sample(name, x, size) for place, x in inputs.items()}
-    with warnings.catch_warnings(action="ignore"):
-        return numpy_function(name)(given)
+    return numpy_function(name)(given)
 
 
 def _sample(name: str, x: TracedArray, unknown_size: int) -> Any:
     """Integers may be indices, and floats may be probabilities or have to increase."""
-    if (constant := x.read().constant) is not None:
+    if (constant := x.as_value().constant) is not None:
         return constant
     shape = [unknown_size if size is None else size for size in x.sizes]
     if x.dtype.kind not in "fc" and not name.startswith(("poly", "linalg")):
@@ -112,7 +110,7 @@ def _register(name: str) -> None:
         return delegate(name, *args, **kwargs)
 
     # Another rule takes its place where there is a way with a gradient.
-    RULES.setdefault(numpy_function(name).function, Rule(name, apply, None, False, False))
+    RULES.setdefault(numpy_function(name).function, Rule(name, apply, None, False))
 
 
 for _name in NUMPY_FUNCTIONS:

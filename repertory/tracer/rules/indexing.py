@@ -59,7 +59,7 @@ def _read_entry(entry: Any) -> Any:
         array = renewed(traced(entry))  # Later writes to the index must not show.
         if array.dtype.kind not in "biu":
             raise IndexError(_NOT_AN_INDEX)
-        if array.read().constant is None:
+        if array.as_value().constant is None:
             return array
         entry = array.known("")
     if not isinstance(entry, bool | np.bool_ | np.ndarray) and hasattr(entry, "__index__"):
@@ -127,7 +127,8 @@ class Index:
             self._sizes.append(1)
         else:
             covered = self._shape[self._axis : self._axis + entry.ndim]
-            if (sizes := traced(entry).sizes) != covered:
+            sizes = traced(entry).sizes
+            if any(size not in (0, wanted) for size, wanted in zip(sizes, covered, strict=True)):
                 raise IndexError(f"boolean index of shape {sizes} did not match {covered}")
             for coordinates in np.nonzero(entry):
                 self._add_coordinates(coordinates)
@@ -162,7 +163,7 @@ class Index:
         if self._is_whole:
             return window
         return with_sizes(
-            wrap(strided_slice_update(_located(x), self.basic, window.read())), x.sizes
+            wrap(strided_slice_update(_located(x), self.basic, window.as_value())), x.sizes
         )
 
     @property
@@ -230,12 +231,12 @@ class Index:
 def _located(x: TracedArray) -> Value:
     """For ops that are added without `op`, which notes the user's line."""
     active_trace().builder.source = user_line()
-    return x.read()
+    return x.as_value()
 
 
 def wrapped(indices: TracedArray, size: Like) -> TracedArray:
     """TensorFlow refuses negative indices. One that is out of range stays so."""
-    value = indices.read()
+    value = indices.as_value()
     if value.node.kind in ("_ArgMax", "_ArgMin", "_ArgSort") or (
         value.constant is not None and (value.constant >= 0).all()
     ):
@@ -266,7 +267,7 @@ def get_item(x: TracedArray, key: Any) -> Any:
     x, key = with_moving_windows(x, key)
     index = Index(key, x.sizes)
     result = view_of(x, index.read, index.write) if index.is_view else fresh(index.read(x))
-    return result if result.ndim or index.has_ellipsis else wrap(result.read())
+    return result if result.ndim or index.has_ellipsis else wrap(result.as_value())
 
 
 def assignable(value: Like, dtype: Any) -> TracedArray:
@@ -291,29 +292,29 @@ def set_item(x: TracedArray, key: Any, value: Like) -> None:
             # The value is the same at every place, so the shapes can stay fixed.
             value = fitted(value, x.sizes[x.ndim - value.ndim :])
             spread = mask[(..., *[None] * trailing)] if trailing else mask
-            x.write(np.where(spread, value, x).read())
+            x.write(np.where(spread, value, x).as_value())
             return
-    x.write(Index(key, x.shape).write(x, value).read())
+    x.write(Index(key, x.shape).write(x, value).as_value())
 
 
-_SCATTERS = {
+SCATTERS = {
     np.add: "TensorScatterAdd",
     np.subtract: "TensorScatterSub",
     np.maximum: "TensorScatterMax",
     np.minimum: "TensorScatterMin",
 }
-_COMBINERS = {name: ufunc for ufunc, name in _SCATTERS.items()}
+_COMBINERS = {name: ufunc for ufunc, name in SCATTERS.items()}
 
 
 def at(ufunc: Any, x: Like, key: Any, operand: Like = None) -> Any:
-    if ufunc not in _SCATTERS:
+    if ufunc not in SCATTERS:
         return NotImplemented
     target = writable(x)
     dtype = np.result_type(target, operand)
     if target.dtype.kind == "b" or (dtype != target.dtype and dtype.kind != target.dtype.kind):
         raise unsupported(f"np.{ufunc.__name__}.at of {dtype} into {target.dtype}", "Use .astype()")
-    updated = Index(key, x.shape).write(x, assignable(operand, x.dtype), _SCATTERS[ufunc])
-    return target.write(updated.read())
+    updated = Index(key, x.shape).write(x, assignable(operand, x.dtype), SCATTERS[ufunc])
+    return target.write(updated.as_value())
 
 
 UFUNC_METHODS["at"] = at

@@ -45,7 +45,9 @@ def concatenate(
         raise ValueError("the arrays to concatenate must have the same number of axes, not zero")
     axis = one_axis(axis, parts[0].ndim)
     joined = parts[0] if len(parts) == 1 else op("ConcatV2", parts, axis)
-    return with_sizes(joined, (*parts[0].sizes[:axis], None, *parts[0].sizes[axis + 1 :]))
+    lengths = [x.sizes[axis] for x in parts]
+    total = None if None in lengths else sum(lengths)
+    return with_sizes(joined, (*parts[0].sizes[:axis], total, *parts[0].sizes[axis + 1 :]))
 
 
 @rule("stack")
@@ -53,9 +55,10 @@ def stack(
     arrays: Any, axis: int = 0, out: Like = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> TracedArray:
     parts = _in_one_dtype(arrays, dtype, casting)
-    if any(x.shape != parts[0].shape for x in parts):
+    if any(x.sizes != parts[0].sizes for x in parts):
         raise ValueError("all input arrays must have the same shape")
-    return traced(op("Pack", parts, axis=one_axis(axis, parts[0].ndim + 1)))
+    sizes, axis = parts[0].sizes, one_axis(axis, parts[0].ndim + 1)
+    return with_sizes(op("Pack", parts, axis=axis), (*sizes[:axis], len(parts), *sizes[axis:]))
 
 
 @rule("vstack")
@@ -76,7 +79,7 @@ def dstack(tup: Any) -> TracedArray:
 
 @rule("column_stack")
 def column_stack(tup: Any) -> TracedArray:
-    return concatenate([x if x.ndim > 1 else reshaped(x, (x.size, 1)) for x in map(traced, tup)], 1)
+    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(traced, tup)], 1)
 
 
 @rule("append")
@@ -205,7 +208,7 @@ def roll(a: Like, shift: Any, axis: Any = None) -> Any:
         size, distance = x.shape[one_axis(along, x.ndim)], shifts[which]
         if size and holds_traced(distance):
             x = np.take(x, (np.arange(size) - distance) % size, along)
-        elif size and (cut := -operator.index(distance) % size):
+        elif size and (cut := -int(distance) % size):
             x = concatenate([slice_along(x, along, cut), slice_along(x, along, 0, cut)], along)
     return x
 
@@ -220,7 +223,7 @@ def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> 
     if widths.dtype.kind != "i" or (widths < 0).any():
         raise ValueError("`pad_width` must be of integers that are not negative")
     if mode == "constant" and options.keys() <= {"constant_values"}:
-        return _pad_with(x, widths, cast(options.get("constant_values", 0), x.dtype))
+        return fresh(_pad_with(x, widths, cast(options.get("constant_values", 0), x.dtype)))
     if mode not in ("edge", "wrap", "reflect", "symmetric") or options not in (
         {},
         {"reflect_type": "even"},
@@ -231,7 +234,7 @@ def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> 
     for axis, width in enumerate(widths):
         if width.any():
             x = np.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
-    return x
+    return fresh(x)
 
 
 def _pad_with(x: TracedArray, widths: Any, values: TracedArray) -> TracedArray:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from repertory.tracer.array import TracedArray, fresh, op, perhaps_view_of
+from repertory.tracer.array import TracedArray, fresh, op, perhaps_view_of, traced
 from repertory.tracer.rules.table import Like, call_function, np, unsupported, writable
 
 _SAME_AS_FUNCTION = (
@@ -37,7 +37,7 @@ def _astype(
 def _conjugate(x: TracedArray) -> Any:
     if x.dtype.kind != "c":
         return x
-    return TracedArray(np.conjugate(x).read(), is_scalar=x.is_scalar, is_weak=x.is_weak)
+    return TracedArray(np.conjugate(x).as_value(), is_scalar=x.is_scalar, is_weak=x.is_weak)
 
 
 def _item(x: TracedArray, *position: Any) -> Any:
@@ -50,7 +50,7 @@ def _item(x: TracedArray, *position: Any) -> Any:
     widest = {"b": bool, "i": np.int64, "f": np.float64, "c": np.complex128}
     if x.dtype == np.uint64 or x.dtype.kind == "O":
         return element.known(f".item() {_NEEDS_VALUES}").item()
-    return TracedArray(element.astype(widest.get(x.dtype.kind, np.int64)).read(), is_weak=True)
+    return TracedArray(element.astype(widest.get(x.dtype.kind, np.int64)).as_value(), is_weak=True)
 
 
 def _fill(x: TracedArray, value: Like) -> None:
@@ -58,7 +58,7 @@ def _fill(x: TracedArray, value: Like) -> None:
 
 
 def _sort(x: TracedArray, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
-    writable(x).write(np.sort(x, axis).read())
+    writable(x).write(np.sort(x, axis).as_value())
 
 
 def _view(x: TracedArray, dtype: Any = None) -> Any:
@@ -75,6 +75,36 @@ def _one_or_many(arguments: tuple[Any, ...]) -> Any:
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: call_function(function, args, kwargs)
+
+
+class _Flat:
+    """`x.flat`, to index, to assign to and to iterate over."""
+
+    def __init__(self, x: TracedArray) -> None:
+        self._x = x
+
+    def __len__(self) -> int:
+        return self._x.size
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        raise unsupported("x.flat as an array", "Use x.ravel()")
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._x.flatten()[key].copy()
+
+    def __setitem__(self, key: Any, value: Like) -> None:
+        flat = self._x.flatten()
+        flat[key] = np.resize(traced(value), flat[key].shape) if np.ndim(value) else value
+        self._x[...] = flat.reshape(self._x.shape)
+
+    def __eq__(self, other: object) -> Any:
+        return self._x.flatten() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self._x.flatten() != other
 
 
 METHODS: dict[str, Callable[..., Any]] = {
@@ -94,6 +124,7 @@ METHODS: dict[str, Callable[..., Any]] = {
 }
 PROPERTIES: dict[str, Callable[..., Any]] = {
     "T": np.transpose,
+    "flat": _Flat,
     "mT": np.matrix_transpose,
     "real": np.real,
     "imag": np.imag,
@@ -109,4 +140,4 @@ def attribute(x: TracedArray, name: str) -> Any:
         return functools.partial(METHODS[name], x)
     if x.is_weak or name in ("tolist", "tobytes"):
         return getattr(x.known(f".{name}() {_NEEDS_VALUES}"), name)
-    raise unsupported(f"an array's .{name}", "Use .ravel()" if name == "flat" else "")
+    raise unsupported(f"an array's .{name}")

@@ -23,6 +23,8 @@ class _Line(NamedTuple):
 
 def _as_line(value: Value, steps: int = _MAX_STEPS) -> _Line:
     kind, operands = value.node.kind, value.operands
+    if steps and kind == "_Require":
+        return _as_line(operands[0], steps - 1)
     if steps and kind in ("AddV2", "Sub", "Mul") and value.dtype.kind == "i":
         left, right = operands
         if left.constant is not None and kind != "Sub":
@@ -42,10 +44,14 @@ def _size_of(entry: Any) -> int | None:
     bounds = (entry.start, entry.stop)
     if not all(is_traced(x) and x.dtype.kind == "i" and not x.ndim for x in bounds):
         return None
-    start, stop = (_as_line(bound.read()) for bound in bounds)
+    start, stop = (_as_line(bound.as_value()) for bound in bounds)
     if start[:2] != stop[:2] or stop.offset <= start.offset:
         return None
-    return None if active_trace().scalars_behind(entry.start.read()) else stop.offset - start.offset
+    return (
+        None
+        if active_trace().scalars_behind(entry.start.as_value())
+        else stop.offset - start.offset
+    )
 
 
 def with_moving_windows(x: TracedArray, key: Any) -> tuple[TracedArray, Any]:

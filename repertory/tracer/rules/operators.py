@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from repertory.tracer.array import TracedArray, cast, is_traced, is_weak, traced
-from repertory.tracer.rules.table import Like, np, require
+from repertory.tracer.rules.table import Like, np, require, unsupported
 
 _UFUNCS = {
     "add": np.add,
@@ -70,7 +70,7 @@ def in_place(name: str, a: TracedArray, b: Like) -> Any:
 def _weak(result: Any) -> Any:
     if type(result) is tuple:
         return tuple(map(_weak, result))
-    return TracedArray(result.read(), is_weak=True)
+    return TracedArray(result.as_value(), is_weak=True)
 
 
 def _as_number(x: Like) -> TracedArray:
@@ -82,20 +82,26 @@ def _as_number(x: Like) -> TracedArray:
 def _python_arithmetic(name: str, a: Like, b: Like) -> Any:
     if name in ("and", "or", "xor"):
         return _weak(_UFUNCS[name](traced(a), traced(b)))
-    a, b = (
-        float(x) if type(x) is int and x.bit_length() > 63 else x  # Only a float can meet it.
-        for x in (a, b)
-    )
+    is_integral = all(isinstance(x, int) for x in (a, b))
+    if any(type(x) is int and x.bit_length() > 63 for x in (a, b)):
+        if is_integral and name != "truediv":
+            raise unsupported("arithmetic on a Python int of more than 64 bits", "Use np.uint64")
+        a, b = (float(x) if type(x) is int else x for x in (a, b))
     x, y = _as_number(a), _as_number(b)
     if name in ("truediv", "floordiv", "mod", "divmod"):
         y = require(y, y != 0, "ZeroDivisionError: division of Python numbers by zero")
     if name == "pow":
         x = _base_of_real_power(x, y, a)
-    return _weak(_UFUNCS[name](x, y))
+    result = _UFUNCS[name](x, y)
+    if name in ("mul", "pow", "lshift") and result.dtype.kind == "i":
+        x, y = cast(x, np.float64), cast(y, np.float64)
+        size = np.abs(x * np.exp2(y) if name == "lshift" else _UFUNCS[name](x, y))
+        result = require(result, size < 2.0**63, "A traced Python int has to fit in 64 bits")
+    return _weak(result)
 
 
 def _base_of_real_power(x: TracedArray, y: TracedArray, base: Like) -> TracedArray:
-    exponent = y.read().constant
+    exponent = y.as_value().constant
     if x.dtype.kind == "c" or y.dtype.kind == "c" or (not is_traced(base) and base > 0):
         return x
     if exponent is not None and exponent >= 0 and exponent % 1 == 0:

@@ -32,8 +32,10 @@ def matmul(x1: Like, x2: Like, /) -> Any:
     a, b = _strong(x1, x2)
     if not a.ndim or not b.ndim:
         raise ValueError("matmul: an operand has no axes; use * to multiply by a scalar")
-    if a.ndim == b.ndim == 2 and None in a.sizes + b.sizes:
-        return op_with_sizes((a.sizes[0], b.sizes[1]), "MatMul", a, b)
+    if max(a.ndim, b.ndim) <= 2 and None in a.sizes + b.sizes:
+        left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+        product = op_with_sizes((left.sizes[0], right.sizes[1]), "MatMul", left, right)
+        return product[tuple(slice(None) if x.ndim > 1 else 0 for x in (a, b))]
     left = a if a.ndim > 1 else reshaped(a, (1, *a.shape))
     right = b if b.ndim > 1 else reshaped(b, (*b.shape, 1))
     if left.shape[-1] != right.shape[-2]:

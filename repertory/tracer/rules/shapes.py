@@ -59,8 +59,9 @@ def reshape(
         raise unsupported(
             f"order={order!r}, which depends on the layout in memory,", "Use 'C' or 'F'"
         )
-    if not x.is_static and wanted == (-1,):
-        return perhaps_view_of(x, op_with_sizes((None,), "Reshape", x, vector(wanted)))
+    if not x.is_static:
+        known = [None if size < 0 else size for size in wanted]
+        return perhaps_view_of(x, op_with_sizes(known, "Reshape", x, vector(wanted)))
     sizes = np.reshape(placeholder(x), wanted).shape
     if copy:
         return fresh(reshaped(x, sizes), in_c_order=True)
@@ -90,9 +91,15 @@ def expand_dims(a: Like, axis: Any) -> Any:
 
 
 def _at_least(function: Callable[..., Any]) -> None:
+    def with_axes(x: TracedArray) -> Any:
+        if x.is_static:
+            return _reshaped_view(x, function(placeholder(x)).shape)
+        sizes = function(np.empty((0,) * x.ndim)).shape
+        return x[tuple(None if size else slice(None) for size in sizes)]
+
     @rule(function.__name__, keeps_aliases=True)
     def at_least(*arrays: Like) -> Any:
-        results = [_reshaped_view(x, function(placeholder(x)).shape) for x in map(traced, arrays)]
+        results = [with_axes(traced(x)) for x in arrays]
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -225,14 +232,14 @@ def _part(z: TracedArray, name: str) -> Any:
 
 
 def _like(scalar: TracedArray, value: TracedArray) -> TracedArray:
-    return TracedArray(value.read(), is_scalar=True, is_weak=scalar.is_weak)
+    return TracedArray(value.as_value(), is_scalar=True, is_weak=scalar.is_weak)
 
 
 @rule("astype", keeps_aliases=True)
 def astype(x: Like, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
     result = cast(x, dtype)
     if x.is_scalar:
-        return TracedArray(result.read(), is_scalar=True)
+        return TracedArray(result.as_value(), is_scalar=True)
     return fresh(result) if copy or result is not x else x
 
 

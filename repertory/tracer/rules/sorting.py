@@ -86,11 +86,10 @@ def _order_statistic(name: str, whole: int) -> None:
 
 def _between(rows: TracedArray, place: float, dtype: Any) -> Any:
     below, share = int(place), place % 1
-    low, high = (cast(rows[..., min(i, rows.shape[-1] - 1)], dtype) for i in (below, below + 1))
-    gap = high - low
-    return cast(
-        _with_nans(low + gap * share if share < 0.5 else high - gap * (1 - share), rows), dtype
-    )
+    low, high = (rows[..., min(i, rows.shape[-1] - 1)] for i in (below, below + 1))
+    gap = cast(inexact(high) - inexact(low), dtype)
+    result = low + gap * share if share < 0.5 else high - gap * (1 - share)
+    return cast(_with_nans(result, rows), dtype)
 
 
 _order_statistic("quantile", 1)
@@ -101,7 +100,8 @@ _order_statistic("percentile", 100)
 def bincount(x: Like, /, weights: Like = None, minlength: int = 0) -> Any:
     """With `minlength` the result has that size, so that the code after it can know its shape."""
     labels, size = traced(x), operator.index(minlength)
-    if size <= 0 or labels.ndim != 1 or labels.dtype.kind not in "biu":
+    is_known = labels.as_value().constant is not None and weights is None
+    if size <= 0 or is_known or labels.ndim != 1 or labels.dtype.kind not in "biu":
         return delegate("bincount", labels, weights, size)
     labels = cast(labels, np.int64)
     labels = require(

@@ -39,10 +39,11 @@ class Rule(NamedTuple):
     apply: Callable[..., Any]
     out_position: int | None
     keeps_aliases: bool
-    has_gradient: bool
 
 
 RULES: dict[Callable[..., Any], Rule] = {}
+NAMES: set[str] = set()
+"""Of all that have a rule, in any version of NumPy."""
 UFUNC_METHODS: dict[str, Callable[..., Any]] = {}
 
 
@@ -55,12 +56,13 @@ def rule(names: str, *, keeps_aliases: bool = False) -> Callable[[Function], Fun
     def decorate(apply: Function) -> Function:
         positional = apply.__code__.co_varnames[: apply.__code__.co_argcount]
         out_position = positional.index("out") if "out" in positional else None
+        NAMES.update(names.split())
         for name in names.split():
             package, _, member = name.rpartition(".")
             if function := getattr(
                 operator.attrgetter(package)(np) if package else np, member, None
             ):
-                RULES[function] = Rule(name, apply, out_position, keeps_aliases, True)
+                RULES[function] = Rule(name, apply, out_position, keeps_aliases)
         return apply
 
     return decorate
@@ -84,7 +86,9 @@ def call_function(
         try:
             inspect.signature(found.apply).bind(*args, **kwargs)
         except TypeError as misfit:
-            raise unsupported(f"np.{found.name} with these arguments ({misfit})") from None
+            return _call_on_known_values(
+                function, args, kwargs, f" with these arguments ({misfit})"
+            )
         raise
     out = kwargs.get("out")
     if found.out_position is not None and found.out_position < len(args):
@@ -97,19 +101,21 @@ def call_function(
 def renewed(result: Any) -> Any:
     if not is_traced(result):
         return result
-    return wrap(result.read()) if result.is_scalar else fresh(result)
+    return wrap(result.as_value()) if result.is_scalar else fresh(result)
 
 
-def _call_on_known_values(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call_on_known_values(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], detail: str = ""
+) -> Any:
     """NumPy can do the work itself if no value is still to come."""
     name = f"{getattr(function, '__module__', None) or 'the ufunc'}.{function.__name__}"
     trace, leaves = active_trace(), trees.flatten((args, kwargs))[0]
-    values = [leaf.read() for leaf in leaves if is_traced(leaf)]
+    values = [leaf.as_value() for leaf in leaves if is_traced(leaf)]
     unknown = [trace.scalars_behind(value) for value in values if value.constant is None]
     if unknown:
         if None not in unknown:
             trace.attempt.needed_values.update(*unknown)
-        raise unsupported(name.replace("numpy.", "np.").replace("ufunc.", "ufunc "))
+        raise unsupported(name.replace("numpy.", "np.").replace("ufunc.", "ufunc ") + detail)
     args, kwargs = trees.map_leaves(
         lambda leaf: leaf.known("") if is_traced(leaf) else leaf, (args, kwargs)
     )
@@ -153,7 +159,7 @@ def write_out(
         if not may_broadcast:
             raise ValueError(f"out has shape {target.shape}, but the result has {result.shape}")
         result = np.broadcast_to(result, target.shape)
-    target.write(result.read())
+    target.write(result.as_value())
     return target
 
 
@@ -189,7 +195,7 @@ def count_of(x: TracedArray, axis: Any) -> Any:
     if all(x.sizes[i] is not None for i in axes):
         return math.prod(x.sizes[i] for i in axes)
     sizes = op_with_sizes((x.ndim,), "Shape", x, out_type=np.int64)
-    return TracedArray(np.prod(sizes[list(axes)]).read(), is_weak=True)
+    return TracedArray(np.prod(sizes[list(axes)]).as_value(), is_weak=True)
 
 
 def integers(value: Any) -> tuple[int, ...]:
@@ -204,7 +210,7 @@ def vector(numbers: Sequence[Any]) -> Any:
 def op_with_sizes(sizes: Sequence[int | None], name: str, /, *inputs: Any, **attrs: Any) -> Any:
     """`op`, for inputs whose sizes may depend on values."""
     from_graph = active_trace().add(
-        name, *(x.read() if is_traced(x) else x for x in inputs), **attrs
+        name, *(x.as_value() if is_traced(x) else x for x in inputs), **attrs
     )
     return with_sizes(wrap(from_graph), sizes)
 

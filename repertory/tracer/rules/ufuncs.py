@@ -47,7 +47,7 @@ def _unless_by_zero(name: str) -> Callable[..., Any]:
     """An integer divided by zero is 0 in NumPy, and an error in TensorFlow."""
 
     def divide(x: TracedArray, y: TracedArray) -> Any:
-        divisor = y.read().constant
+        divisor = y.as_value().constant
         if x.dtype.kind == "f" or (divisor is not None and divisor.all()):
             return elementwise(name, x, y)
         return np.where(y == 0, 0, elementwise(name, x, np.where(y == 0, 1, y)))
@@ -61,7 +61,7 @@ def _shift(name: str) -> Callable[..., Any]:
     def shift(x: TracedArray, count: TracedArray) -> Any:
         in_range = (count >= 0) & (count < 8 * x.itemsize)
         shifted = elementwise(name, x, count)
-        if (known := in_range.read().constant) is not None and known.all():
+        if (known := in_range.as_value().constant) is not None and known.all():
             return shifted
         keeps_sign = name == "RightShift" and x.dtype.kind == "i"
         return np.where(in_range, shifted, -cast(x < 0, x.dtype) if keeps_sign else 0)
