@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge, Graph, Node
-from repertory.graph.inlining import inline_calls
+from repertory.graph.inlining import inline_calls as inline_calls
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.promotion import promote_variables
 from repertory.graph.pruning import prune as prune

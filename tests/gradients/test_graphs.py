@@ -5,14 +5,8 @@ from collections import Counter
 import numpy as np
 
 import repertory as rp
-from repertory.graph.instantiate import instantiate
-from repertory.graph.linking import link
+from repertory.extend import graph_of
 from tests.gradients.programs import PROGRAMS
-
-
-def graph_of(function, *args):
-    concrete, _ = function.resolve(args, {})
-    return link(instantiate(concrete.library, concrete.ref), concrete.library)
 
 
 def gradient_graph(name):
