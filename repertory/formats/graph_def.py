@@ -21,7 +21,6 @@ from repertory.formats.tf.folder import Folder, PathLike, as_path, is_saved_mode
 from repertory.formats.tf.functions import Functions
 from repertory.formats.tf.initializing import FROM_TEXT_FILE, Initializer
 from repertory.formats.tf.resources import Resources, is_handle
-from repertory.formats.tf.schema import messages
 from repertory.formats.tf.signature import ModelSignature
 from repertory.graph.graph import Edge
 from repertory.graph.tensors import FLOAT32, TensorSpec
@@ -59,7 +58,7 @@ def load_graph_def(
             raise InvalidArgumentError(
                 f"{file} is not a frozen graph's file. For a SavedModel, use load_saved_model"
             )
-        graph = read_message(file, messages().GraphDef)
+        graph = read_message(file, "GraphDef")
         if not graph.node or not all(node.op for node in graph.node):
             raise DataLossError(f"{file} is empty, or is not a GraphDef. Copy or export it again")
         functions, resources = Functions(graph), Resources()

@@ -76,7 +76,7 @@ def load_saved_model(
     given = as_path(path)
     with loading(given), contextlib.ExitStack() as files:
         folder, file = _find_model(given, [as_path(allow_links_to)] if allow_links_to else [])
-        meta_graph = _choose(read_message(file, messages().SavedModel), tags, file)
+        meta_graph = _choose(read_message(file, "SavedModel"), tags, file)
         functions = Functions(meta_graph.graph_def, meta_graph.object_graph_def)
         resources = Resources()
         initializer = Initializer(functions, resources, folder, files)
@@ -131,13 +131,21 @@ def _choose(model: Any, tags: str | Iterable[str] | None, file: Path) -> Any:
         )
     if tags is None and len(graphs) == 1:
         return graphs[0]
-    wanted = {"serve"} if tags is None else set(tags.split(",") if isinstance(tags, str) else tags)
+    wanted = _tag_set("serve" if tags is None else tags)
     by_tags = {frozenset(graph.meta_info_def.tags): graph for graph in reversed(graphs)}
     untagged = by_tags.get(frozenset()) if tags is None else None  # As in a TensorFlow Hub module.
-    if (graph := by_tags.get(frozenset(wanted - {""}), untagged)) is None:
+    if (graph := by_tags.get(wanted, untagged)) is None:
         choices = " or ".join(f"tags={sorted(found)}" for found in reversed(by_tags))
         raise NotFoundError(f"{file} has no graph tagged {sorted(wanted)}. Pass {choices}")
     return graph
+
+
+def _tag_set(tags: str | Iterable[str]) -> frozenset[str]:
+    given = tags.split(",") if isinstance(tags, str) else tags
+    items = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(tag, str) for tag in items):
+        raise InvalidArgumentError(f"tags should be a str or a list of them, not {tags!r:.60}")
+    return frozenset(tag.strip() for tag in items) - {""}
 
 
 def _has_checkpoint(folder: Folder, functions: Functions) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import struct
+import tracemalloc
 
 import repertory as rp
 from repertory.formats.tf.schema import messages
@@ -33,6 +34,16 @@ def editing(model):
     message = messages().SavedModel.FromString(file.read_bytes())
     yield message.meta_graphs[0]
     file.write_bytes(message.SerializeToString())
+
+
+@contextlib.contextmanager
+def allocating_little():
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
 
 
 def node(name, op, *inputs, **attrs):

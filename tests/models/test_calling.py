@@ -39,7 +39,7 @@ def test_forms_of_one_input(runtime, dense, given):
 
 
 def test_a_long_list_is_converted_too(runtime, dense):
-    assert runtime.run(dense, [[1, 2, 3, 4]] * 500)["probabilities"].shape == (500, 3)
+    assert runtime.run(dense, [[1, 2, 3, 4]] * 5000)["probabilities"].shape == (5000, 3)
 
 
 def test_python_values_take_the_declared_dtypes(runtime):

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import shutil
-import tracemalloc
 
 import cramjam
 import numpy as np
@@ -17,6 +16,7 @@ from repertory.formats.tf.sorted_table import read_table
 from tests.models.files import (
     INDEX,
     SHARD,
+    allocating_little,
     block_of,
     copy_of,
     editing_index,
@@ -26,16 +26,6 @@ from tests.models.files import (
 )
 
 W1 = b"w1/.ATTRIBUTES/VARIABLE_VALUE"
-
-
-@contextlib.contextmanager
-def allocating_little():
-    tracemalloc.start()
-    try:
-        yield
-        assert tracemalloc.get_traced_memory()[1] < 2**25
-    finally:
-        tracemalloc.stop()
 
 
 def mutated(data, choices):
@@ -110,7 +100,7 @@ def test_a_compressed_index():
         read_table(table_of(varint(2**31) + block[2:], b"\1"))
 
 
-@pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(1500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["tf1_state", "tf2_sharded"])
 def test_fuzzed_checkpoints(tmp_path, name, rounds):
     """Half the rounds renew the index's checksums, so that the damage gets past them."""

@@ -7,10 +7,13 @@ import threading
 import time
 import zipfile
 
+import numpy as np
 import pytest
+from google.protobuf import text_format
 
 import repertory as rp
 from repertory import errors
+from repertory.formats.tf.schema import messages
 from tests.models.cases import FIXTURES
 from tests.models.files import INDEX, SHARD, copy_of, editing, fixture, signatures
 
@@ -36,6 +39,15 @@ def test_a_loaded_model_needs_its_files_no_more(tmp_path):
     assert loaded.signatures["read"]()["count"] == 10
 
 
+def test_a_text_model_with_functions(tmp_path):
+    binary = copy_of("dense", tmp_path) / "saved_model.pb"
+    message = messages(for_text=True).SavedModel.FromString(binary.read_bytes())
+    binary.with_suffix(".pbtxt").write_text(text_format.MessageToString(message))
+    binary.unlink()
+    loaded = [rp.load_saved_model(path) for path in (binary.parent, fixture("dense"))]
+    np.testing.assert_equal(*(m.signatures["serving_default"]([[1, 2, 3, 4]]) for m in loaded))
+
+
 def test_several_versions_are_not_guessed_among(tmp_path):
     for version in ("1", "2"):
         shutil.copytree(fixture("dense"), tmp_path / version)
@@ -51,6 +63,8 @@ def test_tags_choose_a_graph():
     assert (answer("train") == -answer([])).all()
     with pytest.raises(errors.NotFoundError, match=r"Pass tags=\['train'\] or tags=\[\]"):
         answer(["serve", "gpu"])
+    with pytest.raises(errors.InvalidArgumentError, match="tags should be"):
+        answer(3)
 
 
 @pytest.mark.parametrize("load", ["load_saved_model", "load_graph_def"])
@@ -139,12 +153,26 @@ def test_a_pipe_is_not_waited_for(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "reason"),
-    [(b"cat\t0.5\n\nsat\t1", "Line 2 .* is empty"), (b"cat 0.5", "Line 1 .* column 1")],
+    [
+        (b"cat\t0.5\n\nsat\t1", "Line 2 .* is empty"),
+        (b"cat 0.5", "Line 1 .* column 1"),
+        (b"cat\t0.5\rsat\t1", "CR alone"),
+        ("cat\t0.5".encode("utf-16"), "UTF-16"),
+        (b"", "weights.tsv is empty"),
+    ],
 )
-def test_a_bad_vocabulary_line_is_named(tmp_path, content, reason):
+def test_a_bad_vocabulary_is_named(tmp_path, content, reason):
     (copy_of("tf1_text", tmp_path) / "assets/weights.tsv").write_bytes(content)
-    with pytest.raises(errors.InvalidArgumentError, match=reason):
+    with pytest.raises(errors.Error, match=reason):
         rp.load_saved_model(tmp_path / "model")
+
+
+@pytest.mark.parametrize("content", [b"the\ncat\nsat", b"the\r\ncat\r\nsat\r\n\r\n"])
+def test_line_endings_of_a_vocabulary_do_not_matter(tmp_path, content):
+    (copy_of("tf1_text", tmp_path) / "assets/words.txt").write_bytes(content)
+    serve = rp.load_saved_model(tmp_path / "model").signatures["serving_default"]
+    expected = signatures("tf1_text")["serving_default"](["sat", "dog"])["ids"].tolist()
+    assert serve(["sat", "dog"])["ids"].tolist() == expected == [2, expected[1]]
 
 
 @pytest.mark.parametrize("is_absolute", [False, True])

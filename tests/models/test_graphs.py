@@ -9,8 +9,7 @@ from repertory import errors
 from repertory.formats.tf.schema import messages
 from repertory.graph.op import OPS
 from tests.models.cases import FIXTURES
-from tests.models.files import FLOAT, STRING, const, load_nodes, node
-from tests.models.test_checkpoints import allocating_little
+from tests.models.files import FLOAT, STRING, allocating_little, const, load_nodes, node
 
 FROZEN = FIXTURES / "frozen" / "model.pbtxt"
 X = node("x", "Placeholder", dtype=FLOAT)
@@ -133,8 +132,8 @@ def test_wrong_graphs(tmp_path, nodes, kind, reason):
 
 def test_no_op_that_runs_python_or_leaves_the_device_can_be_named(tmp_path):
     ours = [
-        name for name, op in OPS.items() if op.kind.blocking and name != "Print"
-    ]  # It is dropped.
+        name for name, op in list(OPS.items()) if op.kind.blocking and "Print" not in name
+    ]  # Those are dropped.
     assert ours
     for name in [*ours, "RemoteCall", "_Send", "_CustomGradient", "EagerPyFunc", "SaveV2"]:
         graph = load_nodes(tmp_path, X, node("y", name, "x", T=FLOAT), outputs="y")

@@ -17,6 +17,8 @@ from repertory.errors import (
     PermissionDeniedError,
     ResourceExhaustedError,
 )
+from repertory.formats.tf.schema import messages
+from repertory.mailbox.breathing import breathe
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -146,8 +148,8 @@ def refuse_other_contents(folder: Path) -> None:
             refuse_other_formats(path)
 
 
-def read_message(path: Path, kind: Any) -> Any:
-    """Parse a file as `kind`. A name that ends in `txt` says that it is in the text format."""
+def read_message(path: Path, kind: str) -> Any:
+    """Parse a file as a `kind`. A name that ends in `txt` says that it is in the text format."""
     from google.protobuf import message, text_format
 
     refuse_other_formats(path)
@@ -158,11 +160,19 @@ def read_message(path: Path, kind: Any) -> Any:
     is_text = path.suffix.lower().endswith(("txt", "textproto"))
     try:
         if is_text:
-            return text_format.Merge(data.decode("utf-8-sig"), kind(), allow_unknown_field=True)
-        return kind.FromString(data)
+            parsed = getattr(messages(for_text=True), kind)()
+            text_format.MergeLines(_lines(data), parsed, allow_unknown_field=True)
+            data = parsed.SerializeToString()
+        return getattr(messages(), kind).FromString(data)
     except (message.DecodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
         form = "UTF-8 text" if is_text else "binary (the text form's name ends in .pbtxt)"
         raise DataLossError(
-            f"{path} is truncated or corrupt, or is not a {kind.DESCRIPTOR.name} in {form}. "
+            f"{path} is truncated or corrupt, or is not a {kind} in {form}. "
             f"Copy or export it again. ({error!s:.200})"
         ) from None
+
+
+def _lines(data: bytes) -> Iterator[str]:
+    for line in data.decode("utf-8-sig").split("\n"):
+        breathe()
+        yield line

@@ -21,12 +21,14 @@ from repertory.formats.tf.conditionals import rewrite_conditionals
 from repertory.formats.tf.decoding import Decoder, Unsupported, decode_dtype, decode_shape
 from repertory.formats.tf.loops import rewrite_loops
 from repertory.formats.tf.references import rewrite_references
+from repertory.formats.tf.schema import messages
 from repertory.formats.tf.tensor_arrays import rewrite_tensor_arrays
 from repertory.graph.attrs import Attrs, FunctionRef
 from repertory.graph.graph import Edge, functions_in
 from repertory.graph.op import OPS
 from repertory.graph.signature import ArgDef
 from repertory.graph.tensors import INT32, Array, DType, Shape, TensorSpec
+from repertory.mailbox.breathing import breathe
 
 BRANCHING = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 _SCALARS_WERE_UNKNOWN = 21  # Up to this version of the format, a placeholder's [] meant any shape.
@@ -218,7 +220,7 @@ class Functions(Mapping[str, RawNode]):
             for label, dtype in zip(labels, dtypes, strict=True):
                 nodes[label] = RawNode(label, ARGUMENT, (), {"T": dtype, "shape": None})
         arguments = tuple(nodes)
-        protos = _by_name(definition.node_def)
+        protos = _by_name(list(map(_parse_node, definition.node_def)))
         nodes |= {name: self._decode(proto, bindings) for name, proto in protos.items()}
 
         def edges(text: str) -> list[Edge]:
@@ -258,6 +260,11 @@ def _is_forbidden(op: str) -> bool:
     """Our own ops, which can run Python or reach other devices. `_Fused` ones are TensorFlow's."""
     is_ours = op[:1] == "_" and not op.startswith("_Fused")
     return is_ours or op == "RemoteCall" or (op in OPS and OPS[op].kind.blocking)
+
+
+def _parse_node(data: bytes) -> Any:
+    breathe()
+    return messages().Node.FromString(data)
 
 
 def _by_name(protos: Any) -> dict[str, Any]:

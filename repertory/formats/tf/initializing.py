@@ -34,7 +34,7 @@ from repertory.graph.tensors import (
 from repertory.mailbox.breathing import breathe
 
 FROM_TEXT_FILE = frozenset({"InitializeTableFromTextFile", "InitializeTableFromTextFileV2"})
-MAX_STEPS = 10_000_000
+MAX_STEPS = 2_000_000
 
 
 class _Saved(NamedTuple):

@@ -48,6 +48,7 @@ BFLOAT16 = DATA_TYPES.index("bfloat16")
 REFERENCE_OFFSET = 100
 
 # Attr maps are declared as lists of entries, which are the same on disk and quicker to read.
+# A function's nodes are left as bytes, since most of a file's functions are never called.
 _SCHEMA = """
 message Dim { int64 size = 1; }
 message Shape { repeated Dim dim = 2; bool unknown_rank = 3; }
@@ -83,7 +84,7 @@ message Op {
 }
 message Pair { string key = 1; string value = 2; }
 message Function {
-  Op signature = 1; repeated Node node_def = 3; repeated Pair ret = 4; repeated Attr attr = 5;
+  Op signature = 1; repeated bytes node_def = 3; repeated Pair ret = 4; repeated Attr attr = 5;
   repeated Pair control_ret = 6;
 }
 message RegisteredGradient { string gradient_func = 1; string registered_op_type = 2; }
@@ -148,11 +149,12 @@ message CheckpointEntry {
 
 
 @functools.cache
-def messages() -> Any:
-    """A namespace of the message classes."""
+def messages(*, for_text: bool = False) -> Any:
+    """A namespace of the message classes. The text format cannot leave nodes as bytes."""
+    schema = _SCHEMA.replace("bytes node_def", "Node node_def") if for_text else _SCHEMA
     labels = [f"DT_{name.upper()} = {number};" for number, name in enumerate(DATA_TYPES)]
     labels += [
         f"DT_{name.upper()}_REF = {number + REFERENCE_OFFSET};"
         for number, name in enumerate(DATA_TYPES)
     ]
-    return message_classes("repertory.tf", f"enum DataType {{ {' '.join(labels)} }} {_SCHEMA}")
+    return message_classes("repertory.tf", f"enum DataType {{ {' '.join(labels)} }} {schema}")

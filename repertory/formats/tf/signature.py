@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,7 +26,9 @@ from repertory.graph.tensors import (
 from repertory.graph.variables import Cell
 from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
 
-QUICK_ELEMENTS = 256  # Up to this many Python objects are converted on the event loop.
+QUICK_ELEMENTS = 4096  # Up to this many Python objects are converted on the event loop.
+_SEQUENCES = frozenset({list, tuple})
+_SCALARS = frozenset({bool, int, float, complex, str, bytes})
 _MAX_REMEMBERED_SHAPES = 64
 
 
@@ -142,6 +145,8 @@ class ModelSignature(FunctionObject):
             named[self.lone_input()] = args[0]
         elif args:
             raise self._refusal("Pass the inputs by name, in one dict or as keywords")
+        if not kwargs and named.keys() == self.parameters:
+            return named
         if twice := named.keys() & kwargs.keys():
             raise self._refusal(f"Input {min(twice)!r} is given twice")
         named |= kwargs
@@ -164,7 +169,8 @@ class ModelSignature(FunctionObject):
             if tensor.dtype != dtype:
                 hint = f". Convert it with .astype(np.{dtype})"
                 raise self._mismatch(key, tensor, "" if STRING in (dtype, tensor.dtype) else hint)
-            if not _agree(self.inputs[key], shape := _spec_of(tensor).shape):
+            shape = tensor.shape if type(tensor) is np.ndarray else _spec_of(tensor).shape
+            if shape not in shapes and not _agree(self.inputs[key], shape):
                 lacks_batch = _agree(self.inputs[key], (1, *(shape or ())))
                 raise self._mismatch(key, tensor, ". Add a batch axis, as in x[None]" * lacks_batch)
             if dtype != STRING:  # An array of objects has to be looked into every time.
@@ -198,7 +204,7 @@ def _as_traced_input(value: Any, dtype: DType) -> Any:
 
 
 def _spec_of(tensor: Any) -> TensorSpec:
-    return spec_of(tensor) if type(tensor) is np.ndarray else tensor.read().spec
+    return spec_of(tensor) if type(tensor) is np.ndarray else tensor.as_value().spec
 
 
 def _agree(declared: TensorSpec, shape: Shape) -> bool:
@@ -214,12 +220,9 @@ def _is_quick(value: Any) -> bool:
         return (
             value.dtype.kind in "biufc" and value.dtype.isnative
         ) or value.size <= QUICK_ELEMENTS
-    pending, count = [value], 1
-    for item in pending:
-        if isinstance(item, list | tuple):
-            if (count := count + len(item)) > QUICK_ELEMENTS:
-                return False
-            pending += item
-        elif not isinstance(item, int | float | complex | str | bytes | np.generic):
+    level, count = [value], 0
+    while (kinds := set(map(type, level))) and kinds <= _SEQUENCES:
+        if (count := count + sum(map(len, level))) > QUICK_ELEMENTS:
             return False
-    return True
+        level = list(itertools.chain.from_iterable(level))
+    return kinds <= _SCALARS or all(issubclass(kind, np.generic) for kind in kinds - _SCALARS)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import codecs
 from typing import BinaryIO
 
 import numpy as np
 
-from repertory.errors import InvalidArgumentError
+from repertory.errors import DataLossError, InvalidArgumentError
 from repertory.graph.attrs import Attrs
 from repertory.graph.tensors import STRING, Array, DType, string_array
+from repertory.mailbox.breathing import breathe
 
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
 def read_vocabulary(file: BinaryIO, attrs: Attrs, dtypes: tuple[DType, DType]) -> list[Array]:
     """The keys and the values, as the attrs of an InitializeTableFromTextFile node select them."""
-    lines = file.read().replace(b"\r", b"").split(b"\n")
-    if not lines[-1]:
-        lines.pop()
+    lines = _lines(file)
     if (size := attrs.get("vocab_size", -1)) > len(lines):
         raise InvalidArgumentError(f"{file.name} has {len(lines)} lines, but should have {size}")
     lines = lines if size < 0 else lines[:size]
@@ -30,6 +30,18 @@ def read_vocabulary(file: BinaryIO, attrs: Attrs, dtypes: tuple[DType, DType]) -
     ]
 
 
+def _lines(file: BinaryIO) -> list[bytes]:
+    """Byte for byte as TensorFlow reads them, since the model was trained on that table."""
+    data = file.read().rstrip(b"\r\n")
+    if not data:
+        raise DataLossError(f"{file.name} is empty. Copy or download it again")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InvalidArgumentError(f"{file.name} is in UTF-16. Save it as UTF-8")
+    if b"\r" in data and b"\n" not in data:
+        raise InvalidArgumentError(f"{file.name} ends its lines in CR alone. Save it with LF")
+    return data.replace(b"\r", b"").split(b"\n")
+
+
 def _column(name: str, lines: list[bytes], index: int, dtype: DType, attrs: Attrs) -> Array:
     offset = attrs.get("offset", 0)
     if index == _LINE_NUMBER:
@@ -38,6 +50,7 @@ def _column(name: str, lines: list[bytes], index: int, dtype: DType, attrs: Attr
     parse = bytes if dtype == STRING else float if dtype.kind == "f" else lambda t: int(t) + offset
     items = []
     for number, line in enumerate(lines, 1):
+        breathe()
         try:
             items.append(parse(line if index == _WHOLE_LINE else line.split(delimiter)[index]))
         except (IndexError, ValueError):
