@@ -1,6 +1,7 @@
 """Builds small graphs, and runs them natively and in the interpreter."""
 
 import platform
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -68,6 +69,15 @@ def finish(steps):
 
 def run(graph, *args, executor=generate):
     return finish(program_of(graph, executor).steps(RunContext(), *args))
+
+
+def peak_bytes(graph, x, executor):
+    tracemalloc.start()
+    try:
+        finish(program_of(graph, executor).steps(RunContext(), x))
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def assert_same(got, expected, rtol=0.0, atol=0.0):

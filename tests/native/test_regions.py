@@ -1,11 +1,14 @@
 """What goes native, and that its results are NumPy's to the bit."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
 
 from repertory.errors import InvalidArgumentError
+from repertory.executors.compiler_thread import compiler
+from repertory.executors.generated import generate
 from repertory.graph.value import ops
 from repertory.kernels.slicing import strided_slice
 from tests.native.compiling import (
@@ -16,10 +19,11 @@ from tests.native.compiling import (
     compiled,
     kinds,
     on_each_cpu,
+    peak_bytes,
     run,
     specialized,
 )
-from tests.native.test_accuracy import specials
+from tests.native.test_accuracy import specials, ufunc
 
 RNG = np.random.default_rng(0)
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -115,6 +119,27 @@ def test_inputs_may_have_any_layout():
         assert_same(run(graph, given, np.float32(2)), [given * 2 + 1])
 
 
+def test_large_inputs_are_read_where_they_lie():
+    x = floats(600, 400)
+    graph = check(lambda x: [x * 2 + 1, ops.Max(x, 0)], x)
+    misaligned = np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1).reshape(400, 600)
+    windows = np.lib.stride_tricks.sliding_window_view(floats(999), 400)
+    strided = [x[::-1, ::-1], floats(400, 600).T, floats(600, 800)[:, ::2], windows]
+    for given in *strided, np.broadcast_to(x[0], x.shape), misaligned.T, x.astype(">f4")[::-1]:
+        for _ in range(2):
+            assert_same(run(graph, given), [given * 2 + 1, given.max(0)])
+            compiler.join(60)
+    assert run(graph, strided[1])[0].flags.f_contiguous
+    assert all(peak_bytes(graph, given, generate) < 1.5 * x.nbytes for given in strided)
+
+
+def test_empty_tensors_are_left_to_numpy():
+    def function(x, y):
+        return ops.Sum(x * y + 1, 0) * y - 2, ops.ConcatV2([x, ops.ExpandDims(y, 0) * 2], 0)
+
+    check(function, floats(0, 5), floats(5), whole=False)
+
+
 def test_an_input_of_another_shape_is_not_trusted():
     graph = check(lambda x: x * x + 1, floats(1000))
     assert_same(run(graph, np.ones(3, np.float32)), [np.full(3, 2, np.float32)])
@@ -131,8 +156,46 @@ def test_results_are_separate_arrays_that_own_their_memory():
 def test_numpy_keeps_what_it_does_as_quickly():
     small, large = floats(100), floats(400, 400)
     assert kinds(compile_graph(specialized(build(ops.Neg, small)))) == ["Neg"]
-    view = specialized(build(lambda x: ops.Transpose(x, [1, 0]), large))
-    assert kinds(compile_graph(view)) == ["Transpose"]
+    view = specialized(build(lambda x: ops._Sort(ops.Transpose(x, [1, 0])), large))
+    assert kinds(compile_graph(view)) == ["Transpose", "_Sort"]
+
+
+def test_a_large_view_that_is_a_result_is_copied_natively():
+    check(lambda x: ops.Reshape(ops.Transpose(x, [1, 0]), [-1]), floats(256, 512))
+
+
+@on_each_cpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_remainders_of_floats_are_exact(dtype, cpu):
+    def function(x, y):
+        results = [
+            ops.FloorMod(x, y),
+            *(ufunc(name)(x, y) for name in ("floor_divide", "copysign")),
+        ]
+        return [*results, *(1 / value for value in results), ufunc("signbit", bool)(x)]
+
+    y = floats(6000, dtype=dtype)
+    nearly_multiples = y * (2 ** RNG.uniform(0, 22, len(y))).round().astype(dtype)
+    pairs = [[floats(len(y), dtype=dtype) * 9, y], [nearly_multiples, y], awkward_pairs(dtype)]
+    check(function, *np.concatenate(pairs, axis=1), cpu=cpu)
+
+
+@on_each_cpu
+@pytest.mark.parametrize("dtype", ["int16", "uint32", "int64"])
+def test_quotients_next_to_whole_numbers_are_exact(dtype, cpu):
+    bits = np.iinfo(dtype).bits - 1
+    sizes = np.linspace(2, bits, 4096, endpoint=False)
+    y = (2 ** (sizes * RNG.random(len(sizes)))).astype(dtype)
+    x = (2**sizes).astype(dtype) // y * y - RNG.integers(0, 2, len(y), dtype)
+    check(lambda x, y: [ops.FloorDiv(x, y), ops.FloorMod(x, 7), ops.FloorDiv(x, 8)], x, y, cpu=cpu)
+
+
+def test_segments_leave_out_negative_ids_and_refuse_large_ones():
+    data, ids = floats(500, 19), RNG.integers(-2, 7, 500)
+    graph = check(lambda data, ids: ops.UnsortedSegmentSum(data, ids, 7), data, ids)
+    ids[-1] = 7
+    with pytest.raises(InvalidArgumentError, match="7"):
+        run(graph, data, ids)
 
 
 def test_a_long_chain_is_one_call():
@@ -174,6 +237,22 @@ def test_long_sums_are_accurate(shape, axis):
     x = np.full(shape, 0.1, np.float32)
     (total,) = run(compiled(specialized(build(lambda x: ops.Sum(x, axis), x))), x)
     np.testing.assert_allclose(total, x.sum(axis, np.float64), rtol=5e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(1_000_003,), (9, 30_000), (300, 1000)])
+def test_sums_are_as_accurate_as_pairwise_ones(shape, dtype):
+    x = np.stack([np.full(shape, 0.1), RNG.random(shape)]).astype(dtype)
+    (total,) = run(compiled(specialized(build(lambda x: ops.Sum(x, -1), x))), x)
+    exact = np.apply_along_axis(math.fsum, -1, x)
+    worst, numpys = (abs(found / exact - 1).max() for found in (total, x.sum(-1)))
+    assert worst <= max(numpys, 2 * np.finfo(dtype).eps)
+
+
+def test_long_sums_keep_infinities():
+    x = np.ones((4, 20_000), np.float32)
+    x[0, 5], x[1, 5], x[2, [5, 9000]], x[3] = np.inf, np.nan, [np.inf, -np.inf], -3e38
+    check(lambda x: ops.Sum(x, 1), x)
 
 
 @pytest.mark.parametrize("axes", [[0], [1], [0, 1]])

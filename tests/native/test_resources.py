@@ -3,20 +3,22 @@
 import gc
 import os
 import platform
+import subprocess
 import sys
+import textwrap
 import threading
 import time
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from repertory.errors import InvalidArgumentError
+from repertory.errors import InvalidArgumentError, ResourceExhaustedError
 from repertory.executors.compiler_thread import compiler
 from repertory.executors.interpreter import interpret
-from repertory.executors.native import driver, jit, pool, replacing
+from repertory.executors.native import driver, jit, pool, recycling, replacing, rest
 from repertory.executors.native.programs import write_program
 from repertory.executors.native.target import (
     THREADS_VARIABLE,
@@ -32,6 +34,7 @@ from tests.native.compiling import (
     check,
     compiled,
     finish,
+    peak_bytes,
     program_of,
     run,
     specialized,
@@ -54,11 +57,70 @@ def eventually(condition):
         time.sleep(0.02)
 
 
-def test_helpers_start_when_wanted_and_end_when_idle(threaded):
-    for _ in range(2):
+def test_helpers_and_recycled_memory_go_when_idle(threaded):
+    for end in rest, lambda: None:
         assert_same(run(threaded, LARGE), [LARGE * LARGE - LARGE])
         assert pool.helper_count() >= 2
-        eventually(lambda: pool.helper_count() == 0)
+        assert recycling.kept_bytes() >= LARGE.nbytes
+        end()
+        eventually(lambda: pool.helper_count() == recycling.kept_bytes() == 0)
+
+
+def test_idle_helpers_use_no_processor_time(threaded):
+    def are_there_but_idle():
+        run(threaded, LARGE)
+        began = time.process_time()
+        time.sleep(0.05)
+        return time.process_time() - began < 0.005 and pool.helper_count() >= 2
+
+    eventually(are_there_but_idle)
+
+
+def test_memory_is_recycled_only_once_no_view_of_it_is_left(threaded):
+    expected = (LARGE * LARGE - LARGE)[5:]
+    view = run(threaded, LARGE)[0][5:]
+    assert not np.shares_memory(run(threaded, -LARGE)[0], view)
+    assert_same([view], [expected])
+    address = view.base.ctypes.data
+    del view
+    assert run(threaded, LARGE)[0].ctypes.data == address
+
+
+def test_a_recycled_result_is_an_ordinary_array(threaded):
+    usual = np._core.multiarray.get_handler_name()
+    (result,) = run(threaded, LARGE)
+    assert result.flags.owndata
+    assert np._core.multiarray.get_handler_name() == usual
+    result.resize(2 * LARGE.size, refcheck=False)
+    assert_same([result], [np.pad(LARGE * LARGE - LARGE, (0, LARGE.size))])
+
+
+def test_a_result_too_large_for_memory_is_an_error():
+    x = np.ones(2**23, np.float32)
+    graph = compiled(specialized(build(lambda x: ops.Reshape(x, [-1, 1]) * x + 1, x)))
+    usual = np._core.multiarray.get_handler_name()
+    with pytest.raises(ResourceExhaustedError):
+        run(graph, x)
+    assert np._core.multiarray.get_handler_name() == usual
+
+
+def test_the_process_can_end_while_helpers_work():
+    script = """
+        import threading, time
+        import numpy as np
+        from tests.native.compiling import build, compiled, run, specialized
+        x = np.ones(2**20)
+        graph = compiled(specialized(build(lambda x: x * x - x, x)))
+        kept = run(graph, x)
+        def work():
+            while True:
+                run(graph, x)
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.02)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=False)
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_one_kernel_serves_many_threads(threaded):
@@ -77,7 +139,7 @@ def test_the_child_of_a_fork_has_its_own_helpers(threaded):
     run(threaded, LARGE)
     if not (child := os.fork()):
         try:
-            had = pool.helper_count()
+            had = pool.helper_count() + recycling.kept_bytes()
             is_right = np.array_equal(run(threaded, LARGE)[0], LARGE * LARGE - LARGE)
             os._exit(0 if is_right and (had, pool.helper_count()) == (0, 2) else 1)
         finally:
@@ -153,15 +215,6 @@ def test_calls_leak_no_references():
     assert all(abs(now - then) < 10 for now, then in zip(after, before, strict=True))
 
 
-def peak_bytes(graph, x, executor):
-    tracemalloc.start()
-    try:
-        finish(program_of(graph, executor).steps(RunContext(), x))
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize(
     "step",
     [
@@ -170,6 +223,7 @@ def peak_bytes(graph, x, executor):
         lambda x: ops.Transpose(x, [1, 0]) * x,
         lambda x: ops.Softmax(x),
         lambda x: ops.Cumsum(x * 0.5, 0),
+        lambda x: ops._Sort(x * 0.5),
     ],
 )
 def test_a_chain_peaks_no_higher_than_numpy(step):

@@ -11,7 +11,7 @@ import ctypes
 import functools
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from repertory.executors.native.ir import BYTE, POINTER, Code, Index, Module, Register, Variable
 from repertory.executors.native.jit import Library
@@ -24,7 +24,7 @@ _SPIN_NANOSECONDS = 150_000
 _LINGER_MICROSECONDS = 1_000_000
 
 # The pool's words. Those that different threads write have a cache line each.
-_OWNED, _SERIAL, _INSIDE, _JOB, _HELPERS = 0, 8, 16, 24, 32
+_OWNED, _IS_DISMISSED, _SERIAL, _INSIDE, _JOB, _HELPERS = 0, 1, 8, 16, 24, 32
 _WORDS = _HELPERS + 8 * MAX_THREADS
 _OPEN = 1 << 32  # Added to the count of helpers inside while they may still join.
 _ABSENT, _AWAKE, _ASLEEP = range(3)  # A helper's first word. Its second is the lock it sleeps on.
@@ -45,22 +45,40 @@ def share(code: Code, *job: Index) -> Any:
     `job` is: function, context, scratch, its bytes a thread, first row, end, rows a chunk, deadline
     and threads. This gives the first row that was not done.
     """
-    return code.call(_pool()[0], [code.index(word).convert(INT64) for word in job], INT64)
+    return code.call(
+        _pool().addresses["share"], [code.index(word).convert(INT64) for word in job], INT64
+    )
 
 
 def helper_count() -> int:
-    words = (ctypes.c_int64 * _WORDS).from_address(_pool()[1])
+    words = (ctypes.c_int64 * _WORDS).from_address(_pool().state)
     return sum(state != _ABSENT for state in words[_HELPERS::8])
 
 
+def dismiss_helpers() -> None:
+    """Have them end as soon as they have no work. The next job starts new ones."""
+    if _pool.cache_info().currsize:
+        ctypes.CFUNCTYPE(None)(_pool().addresses["dismiss"])()
+
+
+class _Pool(NamedTuple):
+    addresses: dict[str, int]
+    state: int
+
+
 @functools.cache
-def _pool() -> tuple[int, int]:
+def _pool() -> _Pool:
     state = permanent_memory(8 * _WORDS)
     os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 8 * _WORDS))
     module = Module(find_target())
     work = _define_work(module)
     _define_share(module, state, work, _define_helper(module, state, work))
-    return Library(module, ["share"], permanent=True).addresses["share"], state
+    code = Code(module, [])
+    Word(code, state, _IS_DISMISSED).set(1)
+    with code.loop(1, MAX_THREADS) as thread:
+        _wake(code, state, thread)
+    module.define(code, export="dismiss")
+    return _Pool(Library(module, ["share", "dismiss"], permanent=True).addresses, state)
 
 
 def _define_work(module: Module) -> str:
@@ -117,11 +135,15 @@ def _define_helper(module: Module, state: int, work: str) -> str:
 
 def _sleep(code: Code, state: int, thread: Register) -> None:
     """Whoever changes the status from asleep to awake releases the lock, once."""
-    status = Word(code, state, thread * 8 + _HELPERS)
-    lock = Word(code, state, thread * 8 + (_HELPERS + 1)).get()
+    status, lock = _status_and_lock(code, state, thread)
     status.set(_ASLEEP)
     with code.repeat() as woken:
-        waiting = [lock, _LINGER_MICROSECONDS, code.constant(0, INT32)]
+        stays = Word(code, state, _IS_DISMISSED).get().equals(0)
+        waiting = [
+            lock.get(),
+            stays.select(code.index(_LINGER_MICROSECONDS), 0),
+            code.constant(0, INT32),
+        ]
         code.jump_if(call_api(code, "PyThread_acquire_lock_timed", waiting, INT32).equals(1), woken)
         with code.when(status.replace(_ASLEEP, _ABSENT)):
             code.leave()
@@ -137,10 +159,12 @@ def _define_share(module: Module, state: int, work: str, helper: str) -> None:
     finished = code.label()
     with code.when(threads > 1), code.when(owned.replace(0, 1)):
         Word(code, state, _JOB).set(job.convert(INT64))
+        Word(code, state, _IS_DISMISSED).set(0)
         inside.set(_OPEN)
         Word(code, state, _SERIAL).update("add", 1)
         with code.loop(1, threads) as thread:
-            _wake(code, state, thread, helper)
+            _wake(code, state, thread)
+            _start(code, state, thread, helper)
         code.call(work, [job, 0])
         inside.update("sub", _OPEN)
         turns = Variable(code.index(0))
@@ -155,11 +179,18 @@ def _define_share(module: Module, state: int, work: str, helper: str) -> None:
     module.define(code, export="share")
 
 
-def _wake(code: Code, state: int, thread: Register, helper: str) -> None:
-    status = Word(code, state, thread * 8 + _HELPERS)
-    lock = Word(code, state, thread * 8 + (_HELPERS + 1))
+def _status_and_lock(code: Code, state: int, thread: Register) -> list[Word]:
+    return [Word(code, state, thread * 8 + (_HELPERS + word)) for word in (0, 1)]
+
+
+def _wake(code: Code, state: int, thread: Register) -> None:
+    status, lock = _status_and_lock(code, state, thread)
     with code.when(status.replace(_ASLEEP, _AWAKE)):
         call_api(code, "PyThread_release_lock", [lock.get()])
+
+
+def _start(code: Code, state: int, thread: Register, helper: str) -> None:
+    status, lock = _status_and_lock(code, state, thread)
     with code.when(status.get().equals(_ABSENT)):
         with code.when(lock.get().equals(0)):
             lock.set(call_api(code, "PyThread_allocate_lock", [], INT64))
