@@ -15,6 +15,11 @@ def whole_numbers(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)
 
 
+def result_shape(op, *arrays, **attrs):
+    builder = Builder()
+    return op(*[builder.argument("x", spec_of(array)) for array in arrays], **attrs).shape
+
+
 class Case:
     def __init__(self, seed, cpu=None):
         self.rng = np.random.default_rng(seed)
@@ -91,14 +96,9 @@ class Case:
         x, filters, attrs = self._convolution()
         self.check(lambda x, w: ops.Conv(x, w, **attrs), x, filters)
 
-    def _gradient(self, x, filters, attrs):
-        builder = Builder()
-        values = [builder.argument("x", spec_of(array)) for array in (x, filters)]
-        return self.array(*ops.Conv(*values, **attrs).shape)
-
     def transposed_convolution(self):
         x, filters, attrs = self._convolution()
-        dy = self._gradient(x, filters, attrs)
+        dy = self.array(*result_shape(ops.Conv, x, filters, **attrs))
         self.check(
             lambda dy, w: ops._ConvBackpropInput(x.shape, w, dy, **attrs),
             dy,
@@ -108,15 +108,30 @@ class Case:
 
     def filter_gradient(self):
         x, filters, attrs = self._convolution()
-        dy = self._gradient(x, filters, attrs)
+        dy = self.array(*result_shape(ops.Conv, x, filters, **attrs))
         self.check(lambda x, dy: ops._ConvBackpropFilter(x, filters.shape, dy, **attrs), x, dy)
 
-    def pool(self):
+    def _pool(self):
         rank = self.pick([2, 2, 3])
         sizes, image, attrs = self.window(rank, dilates=False)
         if self.chance(0.2):
             sizes[-1] += image[-1] // 2
             image[-1] = max(image[-1], sizes[-1])
-        pool = getattr(ops, self.pick(["MaxPool", "AvgPool"]) + "3D" * (rank == 3))
+        name = self.pick(["MaxPool", "AvgPool"]) + "3D" * (rank == 3)
         x = self.array(self.pick([1, 2]), *image, self.pick(CHANNELS))
-        self.check(lambda x: pool(x, ksize=[1, *sizes, 1], **attrs), x)
+        return name, x, attrs | {"ksize": [1, *sizes, 1]}
+
+    def pool(self):
+        name, x, attrs = self._pool()
+        self.check(lambda x: getattr(ops, name)(x, **attrs), x)
+
+    def pool_gradient(self):
+        name, x, attrs = self._pool()
+        pool, gradient = getattr(ops, name), getattr(ops, f"{name}Grad")
+        dy = self.array(*result_shape(pool, x, **attrs))
+        if name.startswith("Avg"):  # Shares of a window are rounded, so the order of sums shows.
+            check(lambda dy: gradient(x.shape, dy, **attrs), dy, cpu=self.cpu, rtol=1e-5, atol=1e-5)
+            return
+        types = {"TInput": x.dtype} if "3D" in name else {}
+        is_native = np.prod(attrs["ksize"]) <= 16
+        self.check(lambda x, dy: gradient(x, dy, dy, **attrs, **types), x, dy, whole=is_native)

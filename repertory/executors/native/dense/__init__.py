@@ -5,6 +5,6 @@ over their last axes. `forms` picks the axis to vectorise and packs an operand, 
 register tile, `cells` cuts the work up for caches and threads, and `kernel` writes the loops.
 """
 
-from repertory.executors.native.dense import convolutions, pools, products
+from repertory.executors.native.dense import convolutions, pools, products, transposed
 
-__all__ = ["convolutions", "pools", "products"]
+__all__ = ["convolutions", "pools", "products", "transposed"]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from repertory.executors.native.dense.kernel import KernelWriter, Range
 from repertory.executors.native.dense.tiling import (
     L1_BYTES,
+    L2_BYTES,
     LEFT,
     RESULT,
     RIGHT,
@@ -20,16 +21,16 @@ from repertory.executors.native.ir import Code, Index
 from repertory.executors.native.steps import Access, Span, Step
 from repertory.executors.native.views import View
 
-CYCLES_PER_NANOSECOND = 3
-_BYTES_PER_NANOSECOND = 25  # From beyond a core's own caches.
-_L2_BYTES = 2**19
 _PANEL_BYTES = 2**17
 _LONGEST_SUM = 2**10  # Terms in one lane of one register, which bounds the rounding error.
-_STREAMED_ROWS = 16
+_STREAMED_ROWS = 8
 _REUSING_ROWS = 24  # So many rows pay for fetching the right operand again.
 _PANEL_ROWS = 256
-_CELL_COST = 200_000  # At most, in nanoseconds, unless one tile takes longer.
+_CELLS_PER_THREAD = 4
 _INLINE_CYCLES = 400
+# In nanoseconds.
+_LEAST_CELL_COST = 2_000
+_MOST_CELL_COST = 200_000  # Unless one tile takes longer.
 
 
 class Contraction(Step):
@@ -41,13 +42,12 @@ class Contraction(Step):
         self._tiling = tiling
         self._dtype = views[RESULT].dtype
         self._is_padded = is_padded
-        axes = [*tiling.outputs, *tiling.depths]
-        self._bytes = [footprint(axes, i) * self._dtype.itemsize for i in range(len(views))]
-        traffic = sum(size for size in self._bytes if size > _L2_BYTES) / _BYTES_PER_NANOSECOND
-        self.cost = tiling.cycles / CYCLES_PER_NANOSECOND + traffic
+        self.cost = tiling.nanoseconds
         self.inline = tiling.cycles <= _INLINE_CYCLES
-        self._blocks = [axis.size for axis in tiling.outputs]
-        self._cut(threads)
+        self._weight_bytes = self._matrix_bytes(RIGHT)
+        self._blocks = self._best_blocks()
+        wanted = min(_CELLS_PER_THREAD * (threads - 1), self.cost // _LEAST_CELL_COST)
+        self._divide(max(wanted, self.cost / _MOST_CELL_COST))
         split = self._even_split()
         if split is None:
             self.extent = self._cell_count()
@@ -64,47 +64,48 @@ class Contraction(Step):
         pairs = zip(self._tiling.outputs, self._blocks, strict=True)
         return math.prod(ceiling(axis.size, block) for axis, block in pairs)
 
-    def _cut(self, threads: int) -> None:
-        """Whole rows let later steps follow in the cache. Large weights are shared out instead."""
-        axes, blocks = self._tiling.outputs, self._blocks
-        rows = [number for number, axis in enumerate(axes) if axis.is_row]
-        blocks[: min(rows, default=len(axes) - 1)] = [1] * min(rows, default=len(axes) - 1)
-        for number, axis in enumerate(axes):
-            blocks[number] = max(blocks[number], axis.tile)
-        weights = self._cell_bytes(RIGHT)
-        by_panels = weights > _L2_BYTES and (
-            weights > self._cell_bytes(LEFT) or weights > 4 * _L2_BYTES
-        )
-        wanted = _PANEL_ROWS if by_panels else _REUSING_ROWS if weights > L1_BYTES else 1
-        wanted = 8 * axes[-1].tile if axes[-1].is_row and axes[-1].has_lanes else wanted
-        for number in reversed(rows):
-            blocks[number] = _block_of(axes[number], wanted)
-            wanted = ceiling(wanted, axes[number].size)
-        if by_panels and not self._streams():
-            blocks[-1] = axes[-1].tile if not axes[-1].is_row else blocks[-1]
-        enough = max(2 * threads if threads > 1 else 1, self.cost / _CELL_COST)
-        for number in sorted(
-            range(len(axes)), key=lambda n: axes[n].is_row != (self._bytes[RIGHT] <= L1_BYTES)
-        ):
-            tile = axes[number].tile
-            while self._cell_count() < enough and blocks[number] > tile:
-                blocks[number] = tile * ceiling(ceiling(blocks[number], tile), 2)
-
-    def _cell_bytes(self, operand: int) -> int:
+    def _matrix_bytes(self, operand: int) -> int:
         """Of one matrix of a batch."""
         axes = [axis for axis in self._tiling.outputs if axis.is_row or axis.is_column]
         return footprint([*axes, *self._tiling.depths], operand) * self._dtype.itemsize
 
     def _streams(self) -> bool:
-        """Whether an operand is large and has its lanes in long rows, which are best read whole."""
-        last, depth = self._tiling.outputs[-1], self._tiling.depths[-1]
-        return last.has_lanes and any(
-            last.strides[i] == 1
-            and self._bytes[i] > 2 * _L2_BYTES
-            and abs(depth.strides[i]) >= last.size > 2 * last.tile
-            and self._bytes[i] > 16 * self._bytes[1 - i]
-            for i in (LEFT, RIGHT)
+        """Whether the right operand is large, unpacked and seldom reused, so best read by rows."""
+        (*others, last), depth = self._tiling.outputs, self._tiling.depths[-1]
+        return (
+            last.is_column
+            and last.has_lanes
+            and abs(depth.strides[RIGHT]) >= last.size > 2 * last.tile
+            and self._tiling.bytes_of(RIGHT) > 2 * L2_BYTES
+            and math.prod(axis.size for axis in others if axis.is_row) < 2 * _REUSING_ROWS
         )
+
+    def _best_blocks(self) -> list[int]:
+        """Whole rows let later steps follow in the cache. Large weights are shared out instead."""
+        axes, weights = self._tiling.outputs, self._weight_bytes
+        outweighs = weights > min(self._matrix_bytes(LEFT), 4 * L2_BYTES)
+        by_panels = weights > L2_BYTES and outweighs and not self._streams()
+        rows = _PANEL_ROWS if by_panels else _REUSING_ROWS if weights > L1_BYTES else 1
+        if axes[-1].is_row and axes[-1].has_lanes:
+            rows = 8 * axes[-1].tile
+        batch_rank = next((n for n, axis in enumerate(axes) if axis.is_row), len(axes) - 1)
+        blocks = []
+        for number, axis in reversed(list(enumerate(axes))):
+            if axis.is_row:
+                blocks.append(_block_of(axis, rows))
+                rows = ceiling(rows, axis.size)
+            else:
+                blocks.append(axis.tile if by_panels or number < batch_rank else axis.size)
+        return blocks[::-1]
+
+    def _divide(self, wanted: float) -> None:
+        """Halve blocks until there are enough cells. Large weights need their rows the longest."""
+        axes, blocks = self._tiling.outputs, self._blocks
+        rows_first = self._weight_bytes <= L1_BYTES
+        for number in sorted(range(len(axes)), key=lambda n: axes[n].is_row != rows_first):
+            axis = axes[number]
+            while self._cell_count() < wanted and blocks[number] > axis.tile:
+                blocks[number] = axis.tile * ceiling(blocks[number], 2 * axis.tile)
 
     def _even_split(self) -> int | None:
         """The last axis that is cut, if each cell is a run of the result's rows, all one size."""
@@ -130,24 +131,25 @@ class Contraction(Step):
     def _loop_order(self) -> Sequence[int]:
         """Columns go outside rows if a panel of the right operand is worth keeping in the cache."""
         axes = self._tiling.outputs
-        if self._cell_bytes(RIGHT) <= L1_BYTES:
+        if self._weight_bytes <= L1_BYTES:
             return range(len(axes))
         return sorted(range(len(axes)), key=lambda n: (axes[n].is_row, axes[n].is_column))
 
     def _depth_block(self) -> int:
         """How much of the outermost depth to sum before going on to the next tile."""
         tiling, (outer, *inner) = self._tiling, self._tiling.depths
+        rows = [axis for axis in tiling.outputs if axis.is_row]
         width = math.prod(axis.tile for axis in tiling.outputs if not axis.is_row)
         terms = _LONGEST_SUM * tiling.chains * (tiling.lanes if tiling.depths[-1].has_lanes else 1)
         if self._streams():
-            terms = _STREAMED_ROWS
-        elif any(axis.is_row and axis.size > axis.tile for axis in tiling.outputs):
+            terms = _STREAMED_ROWS * (2 if any(axis.tile > 1 for axis in rows) else 1)
+        elif any(axis.size > axis.tile for axis in rows):
             terms = min(terms, _PANEL_BYTES // (width * self._dtype.itemsize))
         count = max(1, round(outer.size * math.prod(axis.size for axis in inner) / terms))
         return outer.tile * ceiling(ceiling(outer.size, count), outer.tile)
 
     def emit(self, code: Code, span: Span) -> None:
-        if isinstance(span.end, int) and self._cell_bytes(RIGHT) <= L1_BYTES:
+        if isinstance(span.end, int) and self._weight_bytes <= L1_BYTES:
             self._write_box(
                 code, span, [_part(axis, axis.size, 0) for axis in self._tiling.outputs]
             )
@@ -163,7 +165,9 @@ class Contraction(Step):
             self._write_box(code, span, [ranges[number] for number in range(len(axes))])
 
     def _write_box(self, code: Code, span: Span, ranges: Sequence[Range]) -> None:
-        writer = KernelWriter(code, self._tiling, self._dtype, is_padded=self._is_padded)
+        writer = KernelWriter(
+            code, self._tiling, self._dtype, is_padded=self._is_padded, streams=self._streams()
+        )
         (outer, *inner), block = self._tiling.depths, self._depth_block()
         outputs = [ranges[number] for number in self._loop_order()]
         with code.loop(0, outer.size, block) as begin:
@@ -175,7 +179,8 @@ def _block_of(axis: Axis, wanted: int) -> int:
     """A size that divides the axis keeps every cell alike; otherwise it has to be whole tiles."""
     least = axis.tile * ceiling(wanted, axis.tile)
     for block in range(max(wanted, axis.tile), min(axis.size, 3 * max(least, 4 * axis.tile)) + 1):
-        wastes_little = not block % axis.tile or (block >= 4 * axis.tile and not axis.has_lanes)
+        rest = block % axis.tile
+        wastes_little = not rest or (not axis.has_lanes and rest + block // 8 >= axis.tile / 2)
         if block == axis.size or (not axis.size % block and wastes_little):
             return block
     return min(least, axis.size)

@@ -6,15 +6,15 @@ The operands are views that broadcast together, and whose last `rank` axes are s
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from repertory.executors.native.dense.cells import CYCLES_PER_NANOSECOND, Contraction
-from repertory.executors.native.dense.packing import is_constant, pack
+from repertory.executors.native.dense.cells import Contraction
+from repertory.executors.native.dense.packing import in_order, is_constant, pack
 from repertory.executors.native.dense.tiling import (
     L1_BYTES,
+    L2_BYTES,
     LEFT,
     RESULT,
     RIGHT,
@@ -24,16 +24,18 @@ from repertory.executors.native.dense.tiling import (
     choose_tiling,
 )
 from repertory.executors.native.plan import Plan, UnsupportedError
-from repertory.executors.native.views import View, dense_strides, merge_axes
+from repertory.executors.native.views import View, merge_axes
 
 # For each element.
 COPY_CYCLES = 0.15
 TRANSPOSE_CYCLES = 0.6
 
 _WORTH_PACKING = 6  # Times that each element is read.
-_LONGEST_TILE = 200_000 * CYCLES_PER_NANOSECOND
-_WORTH_SHARING = 100_000 * CYCLES_PER_NANOSECOND
-_FEWEST_TILES = 8
+_FAR_BYTES = 2**10  # Rows this far apart fall in few of the cache's sets.
+_PART_COST = 500_000  # Nanoseconds.
+_WORTH_SHARING = 100_000
+_FEWEST_CELLS = 8
+_READS_PER_PARTIAL = 32
 
 
 class _Form(NamedTuple):
@@ -56,10 +58,7 @@ def contract(plan: Plan, left: View, right: View, rank: int) -> View:
     shape = np.broadcast_shapes(left.shape, right.shape)[:-rank]
     left, right, rank = _merged(left, right, rank)
     form = _best_form(plan, left, right, rank)
-    tiles = form.tiling.tile_count
-    parts = math.ceil(form.tiling.cycles / tiles / _LONGEST_TILE)
-    if form.tiling.cycles > _WORTH_SHARING:
-        parts = max(parts, _FEWEST_TILES // tiles)
+    parts = _count_parts(form)
     if parts > 1 and left.shape[-rank] > 1:
         return plan.reshape(_in_parts(plan, left, right, rank, parts), shape)
     return plan.reshape(_add_step(plan, form), shape)
@@ -76,6 +75,21 @@ def _merged(left: View, right: View, rank: int) -> tuple[View, View, int]:
     sizes, steps = zip(*outputs, *depths, strict=True)
     of_left, of_right = zip(*steps, strict=True)
     return left.restrided(sizes, of_left), right.restrided(sizes, of_right), len(depths)
+
+
+def _count_parts(form: _Form) -> int:
+    """It does not depend on the number of threads, so that results do not either."""
+    tiling = form.tiling
+    cost, tiles = tiling.nanoseconds, tiling.tile_count
+    parts = math.ceil(cost / tiles / _PART_COST)
+    if cost > _WORTH_SHARING:
+        parts = max(parts, _FEWEST_CELLS // tiles)
+    if tiling.outputs[-1].has_lanes and not is_constant(form.right):
+        # The depth is the slow axis in memory, so each part reads one run of it.
+        reads = tiling.bytes_of(LEFT) + tiling.bytes_of(RIGHT)
+        results = math.prod(axis.size for axis in tiling.outputs) * tiling.itemsize
+        parts = max(parts, min(reads // L2_BYTES, reads // (_READS_PER_PARTIAL * results)))
+    return parts
 
 
 def _in_parts(plan: Plan, left: View, right: View, rank: int, parts: int) -> View:
@@ -96,63 +110,80 @@ def _in_parts(plan: Plan, left: View, right: View, rank: int, parts: int) -> Vie
 
 
 def _best_form(plan: Plan, left: View, right: View, rank: int) -> _Form:
-    forms = [*_forms(plan, left, right, rank), *_forms(plan, right, left, rank, is_swapped=True)]
+    """Only the right operand is ever packed, so the two may be better swapped."""
+    axes = range(len(left.shape))
+    lanes = [*reversed(axes[:-rank]), axes[-1]]
+    choices: list[tuple[View, View, int | None]] = [
+        (first, second, lane)
+        for first, second in ((left, right), (right, left))
+        for lane in lanes
+        if first.strides[lane] in ((1,) if lane == axes[-1] else (0, 1))
+        and second.strides[lane]
+        and (_can_pack(second) or (second is right and second.strides[lane] == 1))
+    ]
+    if not _can_pack(left):
+        choices += [
+            (left, right, n) for n in axes[:-rank] if left.strides[n] == 1 and not right.strides[n]
+        ]
+    forms = [_form(plan, *choice, rank) for choice in (*choices, (left, right, None))]
     return min(forms, key=lambda form: form.cycles)
 
 
-def _forms(
-    plan: Plan, left: View, right: View, rank: int, *, is_swapped: bool = False
-) -> Iterator[_Form]:
-    """Only the right operand is ever packed, and windows never are, as that would repeat them."""
-    axes = [
-        Axis(n, (a, b, 0)) for n, a, b in zip(left.shape, left.strides, right.strides, strict=True)
-    ]
-    count = len(axes) - rank
-    elements = math.prod(axis.size for axis in axes if not axis.is_row)
-    can_pack = elements <= right.buffer.size
-    for lane in [*reversed(range(count)), len(axes) - 1, None]:
-        if lane is None:
-            is_possible, must_pack = not is_swapped, False
-        else:
-            strides = axes[lane].strides
-            must_pack = strides[RIGHT] not in (0, 1)
-            is_possible = strides[LEFT] in (0, 1) and any(strides) and (can_pack or not must_pack)
-            is_possible &= lane < count or all(strides[:RESULT])
-            is_possible &= not is_swapped or (can_pack and bool(strides[RIGHT]))
-        if not is_possible:
-            continue
-        marked = [axis._replace(has_lanes=number == lane) for number, axis in enumerate(axes)]
-        order = sorted(range(count), key=lambda number: number == lane)
-        outputs = tuple(marked[number] for number in order)
-        tiling = choose_tiling(outputs, tuple(marked[count:]), left.dtype.itemsize, plan.target)
-        loads_vectors = lane is not None and not axes[lane].is_row
-        packs = must_pack or (
-            loads_vectors and can_pack and _is_worth_packing(right, tiling, elements)
-        )
-        cycles = tiling.cycles
-        if packs and not is_constant(right):
-            cycles += elements * (TRANSPOSE_CYCLES if must_pack else COPY_CYCLES)
-        if order[-1] != count - 1:
-            cycles += math.prod(left.shape[:count]) * TRANSPOSE_CYCLES
-        yield _Form(cycles, left, right, order, tiling, packs)
+def _distinct(view: View) -> View:
+    """Without the repeats that broadcasting made."""
+    shape = [size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True)]
+    return view.restrided(shape, view.strides)
 
 
-def _is_worth_packing(right: View, tiling: Tiling, elements: int) -> bool:
-    if is_constant(right):
-        return True
-    last = tiling.outputs[-1]
-    reads = math.prod(ceiling(axis.size, axis.tile) for axis in tiling.outputs if axis.is_row)
-    is_scattered = last.has_lanes and abs(tiling.depths[-1].strides[RIGHT]) > last.tile
-    return is_scattered and reads >= _WORTH_PACKING and elements * right.dtype.itemsize > L1_BYTES
+def _can_pack(view: View) -> bool:
+    """Windows overlap, so a copy of them could be many times as large as their image."""
+    return _distinct(view).size <= view.buffer.size
+
+
+def _form(plan: Plan, left: View, right: View, lane: int | None, rank: int) -> _Form:
+    walks = enumerate(zip(left.shape, left.strides, right.strides, strict=True))
+    axes = [Axis(size, (a, b, 0), number == lane) for number, (size, a, b) in walks]
+    order = sorted(range(len(axes) - rank), key=lambda number: number == lane)
+    outputs = tuple(axes[number] for number in order)
+    tiling = choose_tiling(outputs, tuple(axes[-rank:]), left.dtype.itemsize, plan.target)
+    stride = 0 if lane is None else right.strides[lane]
+    packs = _can_pack(right) and _is_worth_packing(right, tiling) if stride == 1 else bool(stride)
+    cycles = tiling.cycles
+    if packs and not is_constant(right):
+        cycles += _distinct(right).size * (COPY_CYCLES if stride == 1 else TRANSPOSE_CYCLES)
+    if _is_far(tiling, LEFT, L2_BYTES):
+        cycles += _distinct(left).size * TRANSPOSE_CYCLES
+    if order != sorted(order):
+        cycles += math.prod(left.shape[:-rank]) * TRANSPOSE_CYCLES
+    return _Form(cycles, left, right, order, tiling, packs)
+
+
+def _is_worth_packing(right: View, tiling: Tiling) -> bool:
+    return is_constant(right) or (_is_far(tiling, RIGHT, L1_BYTES) and _is_reread(tiling, RIGHT))
+
+
+def _is_far(tiling: Tiling, operand: int, room: int) -> bool:
+    """Whether each term of a sum is in another row of an operand that outgrows a cache."""
+    stride = abs(tiling.depths[-1].strides[operand]) * tiling.itemsize
+    return stride >= _FAR_BYTES and tiling.bytes_of(operand) > room
+
+
+def _is_reread(tiling: Tiling, operand: int) -> bool:
+    others = [axis for axis in tiling.outputs if not axis.strides[operand]]
+    return math.prod(ceiling(axis.size, axis.tile) for axis in others) >= _WORTH_PACKING
 
 
 def _add_step(plan: Plan, form: _Form) -> View:
     _, left, right, order, tiling, packs = form
+    is_reread = _is_far(tiling, LEFT, L2_BYTES) and _is_reread(tiling, LEFT)
+    if is_reread and _can_pack(left) and tiling.outputs[-1].is_column:
+        left = in_order(plan, _distinct(left)).broadcast(left.shape)
+        walks = [left.strides[number] for number in order], left.strides[len(order) :]
+        tiling = tiling.with_strides(LEFT, *walks)
     result = plan.new(left.dtype, [axis.size for axis in tiling.outputs])
-    pairs = zip(tiling.outputs, dense_strides(result.shape), strict=True)
-    tiling = tiling._replace(outputs=tuple(axis.with_stride(RESULT, n) for axis, n in pairs))
+    tiling = tiling.with_strides(RESULT, result.strides, [0] * len(tiling.depths))
     if packs:
         right, tiling = pack(plan, right, tiling)
     is_padded = packs and is_constant(right)
     plan.add(Contraction([left, right, result], tiling, plan.threads, is_padded=is_padded))
-    return result.transpose(np.argsort(order).tolist())
+    return result.untranspose(order)

@@ -37,9 +37,15 @@ class _Place(NamedTuple):
 
 
 class KernelWriter:
-    """With `is_padded`, the right operand has zeros up to a whole vector."""
+    """With `is_padded`, the right operand has zeros up to a whole vector.
 
-    def __init__(self, code: Code, tiling: Tiling, dtype: DType, *, is_padded: bool) -> None:
+    If it `streams`, the right operand is prefetched two tiles along its rows.
+    """
+
+    def __init__(
+        self, code: Code, tiling: Tiling, dtype: DType, *, is_padded: bool, streams: bool
+    ) -> None:
+        self._streams = streams
         self._code = code
         self._tiling = tiling
         self._dtype = dtype
@@ -126,6 +132,8 @@ class KernelWriter:
         code, lanes = self._code, self._tiling.lanes
         if not self._is_vector[operand]:
             return code.load(pointer, self._dtype, at).splat(lanes)
+        if self._streams and operand == RIGHT:
+            code.prefetch(code.offset(pointer, self._dtype, at + 2 * self._tiling.outputs[-1].tile))
         if used == lanes or (operand == RIGHT and self._is_padded):
             return code.load(pointer, self._dtype, at, lanes=lanes)
         if code.target.vector_bytes < 32:  # It has no masked loads.

@@ -12,7 +12,12 @@ from repertory.executors.native.target import Target
 
 LEFT, RIGHT, RESULT = range(3)
 L1_BYTES = 2**15
+L2_BYTES = 2**19
 
+_CYCLES_PER_NANOSECOND = 3
+_BYTES_PER_NANOSECOND = 25  # From beyond a core's own caches.
+_PAGE_BYTES = 2**12  # Addresses this far apart share a set of the cache,
+_WAYS = 8  # which holds so many of them.
 _PER_CYCLE = 2  # Multiply-adds, and also loads.
 _LATENCY = 4  # Of a multiply-add.
 _MAX_VECTORS = 16  # Along the axis that has the lanes.
@@ -50,7 +55,25 @@ class Tiling(NamedTuple):
     depths: tuple[Axis, ...]  # The axes that are summed over.
     lanes: int
     chains: int  # Separate sums for each output, which hide latency when the tile is small.
+    itemsize: int
     cycles: float
+
+    @property
+    def nanoseconds(self) -> float:
+        sizes = [self.bytes_of(operand) for operand in (LEFT, RIGHT, RESULT)]
+        traffic = sum(size for size in sizes if size > 2 * L2_BYTES)
+        return self.cycles / _CYCLES_PER_NANOSECOND + traffic / _BYTES_PER_NANOSECOND
+
+    def bytes_of(self, operand: int) -> int:
+        return footprint([*self.outputs, *self.depths], operand) * self.itemsize
+
+    def with_strides(self, operand: int, outputs: Sequence[int], depths: Sequence[int]) -> Tiling:
+        def moved(axes: Sequence[Axis], strides: Sequence[int]) -> tuple[Axis, ...]:
+            return tuple(a.with_stride(operand, n) for a, n in zip(axes, strides, strict=True))
+
+        return self._replace(
+            outputs=moved(self.outputs, outputs), depths=moved(self.depths, depths)
+        )
 
     @property
     def tile_count(self) -> int:
@@ -82,7 +105,7 @@ def choose_tiling(
     chains, steps = model.chains(totals), model.count(inner)
     unrolled = steps if steps * totals <= _MAX_UNROLLED else chains
     inner = inner._replace(tile=min(inner.size, unrolled * model.width(inner)))
-    return Tiling(tuple(tiled), (*depths[:-1], inner), model.lanes, chains, cycles)
+    return Tiling(tuple(tiled), (*depths[:-1], inner), model.lanes, chains, itemsize, cycles)
 
 
 class _Model:
@@ -93,6 +116,7 @@ class _Model:
     ) -> None:
         self._outputs = outputs
         self._inner = depths[-1]
+        self._itemsize = itemsize
         self._registers = target.registers - (not target.has_fma)
         axes = [*outputs, *depths]
         vectorised = next((axis for axis in axes if axis.has_lanes), Axis(1, (0, 0)))
@@ -120,11 +144,11 @@ class _Model:
         axes, room = self._outputs, self._registers - 2
         plain = [number for number, axis in enumerate(axes) if not axis.has_lanes]
         chosen = sorted(plain, key=lambda n: (all(axes[n].strides[:RESULT]), -n))[:2]
-        sizes = [*(axes[number].size for number in chosen), 1, 1]
+        sizes = [*(self._longest_tile(axes[number]) for number in chosen), 1, 1]
         most_vectors = min(self.count(axes[-1]), _MAX_VECTORS) if axes[-1].has_lanes else 1
         for vectors in range(1, most_vectors + 1):
             for first in range(1, min(sizes[0], room // vectors) + 1):
-                goes_on = first == sizes[0] or self._inner.has_lanes
+                goes_on = self._inner.has_lanes or (chosen and first == axes[chosen[0]].size)
                 most = min(sizes[1], room // (vectors * first)) if goes_on else 1
                 for second in range(1, most + 1):
                     given = {
@@ -136,6 +160,13 @@ class _Model:
                     held = min(self._loads(tiles))  # The other operand streams past these.
                     if totals + (1 if held == totals else held) < self._registers:
                         yield tiles
+
+    def _longest_tile(self, axis: Axis) -> int:
+        """Each row of a tile is a stream through the cache, and too many evict each other."""
+        if self._inner.has_lanes:
+            return min(axis.size, _WAYS)
+        spacing = math.gcd(axis.strides[LEFT] * self._itemsize or 1, _PAGE_BYTES)
+        return min(axis.size, _WAYS * _PAGE_BYTES // spacing)
 
     def _loads(self, tiles: Sequence[int]) -> list[int]:
         pairs = list(zip(self._outputs, tiles, strict=True))
