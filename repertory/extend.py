@@ -64,7 +64,7 @@ def graph_of(function: FunctionObject, /, *args: Any, **kwargs: Any) -> Graph:
 
 def op_function(name: str, /, **attrs: Any) -> TracedFunction:
     """A registered op as a function of its inputs: to run, to call, or to use in traced code."""
-    find_op(name)
+    find_op(name).check_spelling(attrs)
 
     def apply(*inputs: Any) -> Any:
         return array.op(name, *inputs, **attrs)

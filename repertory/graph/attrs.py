@@ -22,6 +22,7 @@ from repertory.graph.tensors import (
 
 Attrs: TypeAlias = Mapping[str, Any]
 SYMBOLIC_GRADIENT = "SymbolicGradient"
+_MAX_LIST_DEPTH = 32
 
 
 class Required:
@@ -40,6 +41,7 @@ class FunctionRef:
     __slots__ = ("attrs", "key", "name")
 
     def __init__(self, name: str, attrs: Attrs | None = None) -> None:
+        require_text("The name of a function", name)
         self.name = name
         self.attrs: Attrs = normalize_attrs(attrs or {})
         self.key: Hashable = (name, attrs_key(self.attrs))
@@ -154,10 +156,18 @@ def kind_of(value: Any) -> str:
     return "func" if isinstance(value, FunctionValue) else "any"
 
 
-def normalize_attr(value: Any) -> Any:
+def require_text(what: str, *values: Any) -> None:
+    for value in values:
+        if not isinstance(value, str):
+            raise InvalidArgumentError(f"{what} must be a string, not {value!r:.80}")
+
+
+def normalize_attr(value: Any, depth: int = 0) -> Any:
     """Give a value its one immutable form: lists become tuples, and `np.float32` a dtype."""
     if type(value) in (tuple, list):
-        return tuple([normalize_attr(item) for item in value])
+        if depth == _MAX_LIST_DEPTH:
+            raise InvalidArgumentError(f"An attr's lists are nested more than {depth} deep")
+        return tuple([normalize_attr(item, depth + 1) for item in value])
     if isinstance(value, np.dtype):
         return as_dtype(value)
     if isinstance(value, np.ndarray):
@@ -168,10 +178,16 @@ def normalize_attr(value: Any) -> Any:
         return as_dtype(value)
     if isinstance(value, np.generic):
         return value.item()
-    raise InvalidArgumentError(f"a {type(value).__name__} cannot be the value of an attr")
+    hint = "; name a function of the library with rp.FunctionRef" * hasattr(value, "name")
+    raise InvalidArgumentError(f"a {type(value).__name__} cannot be the value of an attr{hint}")
 
 
 def normalize_attrs(attrs: Attrs) -> dict[str, Any]:
+    if not hasattr(attrs, "items"):
+        raise InvalidArgumentError(
+            f"attrs must be a dict like {{'T': np.int32}}, not {attrs!r:.80}"
+        )
+    require_text("The name of an attr", *attrs)
     return {name: normalize_attr(value) for name, value in attrs.items()}
 
 

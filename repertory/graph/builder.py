@@ -15,7 +15,7 @@ from repertory.graph.attrs import Attrs, FunctionRef, Required, normalize_attrs
 from repertory.graph.control_flow import check_nesting
 from repertory.graph.graph import Edge, Function, Graph, Node
 from repertory.graph.library import FunctionLibrary
-from repertory.graph.op import OPS, Op, OpDef
+from repertory.graph.op import OPS, Op, OpDef, suggestion
 from repertory.graph.tensors import (
     PLAIN,
     STRING,
@@ -338,7 +338,10 @@ class Builder:
 
 def find_op(name: str) -> OpDef:
     if (definition := OPS.get(name)) is None:
-        raise NotFoundError(f"Op type not registered {name!r}: it is no primitive and no function")
+        raise NotFoundError(
+            f"Op type not registered {name!r}: it is no primitive and no function"
+            f"{suggestion(name, OPS)}"
+        )
     return definition
 
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from repertory.errors import InvalidArgumentError
 from repertory.graph.attrs import (
     Attrs,
     FunctionRef,
@@ -14,6 +15,7 @@ from repertory.graph.attrs import (
     attrs_key,
     format_attrs,
     normalize_attrs,
+    require_text,
 )
 from repertory.graph.op import OPS
 from repertory.graph.signature import Signature, parse_signature
@@ -33,6 +35,9 @@ class NodeDef(NamedTuple):
 
 def node(name: str, op: str, /, *inputs: str, device: str = "", **attrs: Any) -> NodeDef:
     """Write a node by hand. An attr such as `T="$T"` takes the function's attr `T`."""
+    require_text("A node's name, its op, its device and each input", name, op, device, *inputs)
+    if op in OPS:
+        OPS[op].check_spelling(attrs)
     return NodeDef(name, op, inputs, _with_placeholders(normalize_attrs(attrs)), device)
 
 
@@ -47,6 +52,13 @@ def _with_placeholders(attrs: Attrs) -> dict[str, Any]:
     return {name: visit(value) for name, value in attrs.items()}
 
 
+def _names(what: str, names: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(names, Mapping):
+        raise InvalidArgumentError(f"{what} must be a dict of names, not {names!r:.80}")
+    require_text(f"Each key and value of {what}", *names, *names.values())
+    return dict(names)
+
+
 class FunctionDef:
     """An immutable function definition.
 
@@ -58,7 +70,7 @@ class FunctionDef:
         )
 
     Nodes come in any order. `declare` refines the signature's attrs (see `parse_signature`), and
-    `attrs` are the function's own, such as `_noinline`. Nothing is checked until instantiation.
+    `attrs` are the function's own, such as `_noinline`. The body is checked at instantiation.
     """
 
     def __init__(
@@ -73,13 +85,17 @@ class FunctionDef:
         attrs: Attrs | None = None,
         is_stateful: bool = False,
     ) -> None:
+        require_text("The name of a function", name)
         self.name = name
-        self.signature = (
-            parse_signature(signature, declare or {}) if isinstance(signature, str) else signature
-        )
+        if not isinstance(signature, Signature):
+            require_text("A signature", signature)
+            signature = parse_signature(signature, declare or {})
+        self.signature = signature
         self.nodes = tuple(nodes)
-        self.ret = dict(ret or {})
-        self.control_ret = dict(control_ret or {})
+        if not {NodeDef}.issuperset(map(type, self.nodes)):
+            raise InvalidArgumentError(f"The nodes of {name} must be a list of rp.node(...)")
+        self.ret = _names("ret", ret or {})
+        self.control_ret = _names("control_ret", control_ret or {})
         self.attrs = normalize_attrs(attrs or {})
         self.is_stateful = is_stateful
 

@@ -8,14 +8,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from repertory.errors import Error, InvalidArgumentError
-from repertory.graph.attrs import SYMBOLIC_GRADIENT, Attrs, FunctionRef, Placeholder, substitute
+from repertory.graph.attrs import (
+    SYMBOLIC_GRADIENT,
+    AttrDef,
+    Attrs,
+    FunctionRef,
+    Placeholder,
+    substitute,
+)
 from repertory.graph.builder import Builder, find_op
 from repertory.graph.function_def import FunctionDef, NodeDef
 from repertory.graph.graph import Edge, Function, Graph, map_functions
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.op import OPS, OpDef
 from repertory.graph.signature import ArgDef, Signature, flat_specs
-from repertory.graph.tensors import TensorSpec, describe_dtype
+from repertory.graph.tensors import TensorSpec, as_tensor, describe_dtype, frozen
 from repertory.graph.value import Value
 
 __all__ = ["SYMBOLIC_GRADIENT", "add_graph", "instantiate"]
@@ -89,7 +96,7 @@ class _Instantiation:
             definition = find_op(node.op)
             if not node.inputs or node.inputs[0].startswith("^"):
                 attrs = self._with_shared_name(definition, node, attrs)
-            op = definition.bind(attrs)
+            op = definition.bind(_with_tensor_value(attrs) if node.op == "Const" else attrs)
             signature, attrs = definition.signature, op.attrs
         inputs, waits = self._inputs(node, len(op.input_dtypes))
         builder = self._builder
@@ -162,6 +169,14 @@ class _Instantiation:
                 f"{', '.join(map(describe_dtype, found))}"
             )
         return values
+
+
+def _with_tensor_value(attrs: Attrs) -> Attrs:
+    """A Const that is written by hand may hold Python numbers, which take its dtype."""
+    if type(value := attrs.get("value")) not in (bool, int, float, str, bytes, tuple):
+        return attrs
+    dtype = AttrDef("dtype", "type").check(attrs["dtype"]) if "dtype" in attrs else None
+    return {**attrs, "value": frozen(as_tensor(value, dtype))}
 
 
 def _in_dependency_order(function: FunctionDef, arguments: set[str]) -> Iterator[NodeDef]:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 from repertory.errors import InvalidArgumentError, NotFoundError
-from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef
+from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef, require_text
 from repertory.graph.function_def import FunctionDef, referenced_names
 from repertory.graph.op import OPS
 
@@ -22,10 +22,12 @@ class FunctionLibrary:
         self.token = next(_tokens)
         self.version = 0
         self._functions: dict[str, FunctionDef] = {}
-        self._gradients = dict(gradients or {})
+        self._gradients: dict[str, str] = {}
         self._stateful: dict[tuple[int, str], bool] = {}
-        for function in functions:
+        for function in [functions] if isinstance(functions, FunctionDef) else functions:
             self.add(function)
+        for name, gradient in (gradients or {}).items():
+            self.add_gradient(name, gradient)
 
     def __contains__(self, name: object) -> bool:
         return name in self._functions
@@ -41,7 +43,10 @@ class FunctionLibrary:
 
     def __getitem__(self, name: str) -> FunctionDef:
         if (function := self._functions.get(name)) is None:
-            raise NotFoundError(f"Function {name} is not defined.")
+            hint = " It is an op: run rp.extend.op_function(name)." if name in OPS else ""
+            if name == SYMBOLIC_GRADIENT:
+                hint = " Instantiate it with the attr f, and run the handle."
+            raise NotFoundError(f"Function {name} is not defined.{hint}")
         return function
 
     def __repr__(self) -> str:
@@ -86,6 +91,7 @@ class FunctionLibrary:
         self._edited()
 
     def replace_gradient(self, name: str, gradient: str) -> None:
+        require_text("The name of a gradient", gradient)
         self._require(name, self._gradients, "gradient")
         self._gradients[name] = gradient
         self._edited()
@@ -102,6 +108,8 @@ class FunctionLibrary:
 
     def merge(self, other: FunctionLibrary) -> None:
         """Add all of `other`, or nothing if any of it clashes."""
+        if not isinstance(other, FunctionLibrary):
+            raise InvalidArgumentError(f"Only a FunctionLibrary can be merged, not {other!r:.80}")
         for function in other:
             self._check_function(function)
         for name, gradient in other._gradients.items():
@@ -196,6 +204,7 @@ class FunctionLibrary:
             )
 
     def _check_gradient(self, name: str, gradient: str) -> None:
+        require_text("The name of a function or of its gradient", name, gradient)
         if (existing := self._gradients.get(name, gradient)) != gradient:
             raise InvalidArgumentError(
                 f"Cannot assign gradient function {gradient!r} to {name!r} because it already has "

@@ -15,12 +15,18 @@ returns a bare result if the op has one output that is not a list, and a flat se
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import importlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from repertory.errors import AlreadyExistsError
+from repertory.errors import (
+    AlreadyExistsError,
+    InternalError,
+    InvalidArgumentError,
+    UnimplementedError,
+)
 from repertory.graph.attrs import AttrDef, Attrs, Required, attr_key, small_key
 from repertory.graph.signature import Signature, parse_signature
 from repertory.graph.tensors import PLAIN, DType
@@ -117,6 +123,8 @@ class Op:
 
     def prepare(self, context: Any) -> Callable[..., Any]:
         """Construct the kernel that runs on NumPy arrays. `context` is a `BuildContext`."""
+        if not hasattr(self, "kernel"):
+            raise UnimplementedError(f"The op {self.definition.name} has no kernel and no expand")
         return functools.partial(self.kernel, np)
 
     def group(self, flat: Sequence[Any]) -> Sequence[Any]:
@@ -189,6 +197,13 @@ class OpDef:
     def _attr_names(self) -> tuple[str, ...]:
         return tuple(attr.name for attr in self.signature.attrs)
 
+    def check_spelling(self, attrs: Attrs) -> None:
+        """An undeclared attr is dropped, so one that was meant for a declared one has to raise."""
+        missing = [name for name in self._attr_names if name not in attrs]
+        for name in attrs:
+            if name not in self._attr_names and (hint := suggestion(name, missing)):
+                raise InvalidArgumentError(f"{self.name} has no attr {name!r}{hint}")
+
     def bind(self, attrs: Attrs) -> Op:
         """Attrs that the op does not declare, such as `_output_shapes`, are dropped."""
         values = tuple([attrs.get(name, Required) for name in self._attr_names])
@@ -205,6 +220,14 @@ class OpDef:
         return self.kind(self, {attr.name: bound[attr.name] for attr in self.signature.attrs})
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that may be misspelt."""
+    import difflib
+
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
 def _attr_kind(annotation: Any) -> str | None:
     """Map an annotation to an attr kind. Op modules keep annotations as text."""
     text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
@@ -213,6 +236,20 @@ def _attr_kind(annotation: Any) -> str | None:
     if text.startswith("tuple["):
         return f"list({_ATTR_KINDS.get(text[6:].partition(',')[0], 'any')})"
     return _ATTR_KINDS.get(text, "any")
+
+
+class _DeferredOpDef(OpDef):
+    """Stands for an op whose module is imported when more than its name is needed."""
+
+    def __init__(self, name: str, module: str) -> None:
+        self.name = name
+        self.module = module
+
+    def __getattr__(self, field: str) -> Any:
+        importlib.import_module(self.module)
+        if (defined := OPS[self.name]) is self:
+            raise InternalError(f"{self.module} does not register {self.name}")
+        return getattr(defined, field)
 
 
 OPS: dict[str, OpDef] = {}
@@ -228,10 +265,19 @@ def register(names: str, signature: str, /, **declared: Any) -> Callable[[OpClas
     """
 
     def decorate(kind: OpClass) -> OpClass:
+        if not (isinstance(kind, type) and issubclass(kind, Op)):
+            raise InvalidArgumentError(f"The op {names} must be a subclass of Op, not {kind!r:.80}")
         for name in names.split():
-            if name in OPS:
+            known = OPS.get(name)
+            if known and not (type(known) is _DeferredOpDef and known.module == kind.__module__):
                 raise AlreadyExistsError(f"An op named {name!r} is already registered")
             OPS[name] = OpDef(name, kind, signature, declared)
         return kind
 
     return decorate
+
+
+def defer(module: str, names: str) -> None:
+    """Say that importing `module` registers these space-separated names, without importing it."""
+    for name in names.split():
+        OPS.setdefault(name, _DeferredOpDef(name, module))

@@ -68,7 +68,10 @@ def describe_dtype(dtype: DType) -> str:
 
 def as_dtype(value: Any) -> DType:
     """Normalise a NumPy dtype or scalar type to one of ours."""
-    dtype: DType = np.dtype(value)
+    try:
+        dtype: DType = np.dtype(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{value!r:.80} is not a dtype, such as np.float32") from None
     if dtype in ANY_DTYPE:
         return dtype
     if dtype.kind in "SUT":

@@ -1,10 +1,12 @@
+import functools
+
 import numpy as np
 import pytest
 
 from repertory import testing
 from repertory.errors import InvalidArgumentError, NotFoundError
 from repertory.executors.evaluate import DEVICE
-from repertory.graph.attrs import AttrDef
+from repertory.graph.attrs import AttrDef, FunctionRef
 from repertory.graph.function_def import FunctionDef, node
 from repertory.graph.instantiate import add_graph
 from repertory.graph.library import FunctionLibrary
@@ -66,6 +68,7 @@ FAULTS = [
     ({"nodes": [negation("x", T="$X")]}, IA, "Failed to bind all placeholders"),
     ({"nodes": [node("y", "Neg", "x")]}, NotFoundError, "type attr not found"),
     ({"nodes": [node("y", "Nonesuch", "x")]}, NotFoundError, "Op type not registered"),
+    ({"nodes": [node("y", "Matmul", "x", "x")]}, NotFoundError, "did you mean 'MatMul'"),
     ({"nodes": [negation("z")]}, IA, "'z' is not found"),
     ({"nodes": [const("c", 1), negation("c")]}, IA, "'c' is not found; that node has c:output"),
     ({"nodes": [negation("x:1")]}, IA, "is not found"),
@@ -95,6 +98,38 @@ def test_faults(changes, kind, message):
     with pytest.raises(kind, match=message) as caught:
         body(FunctionLibrary([sound.replace(**changes)]), "Faulty")
     assert "function 'Faulty'" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: node("y", "Mul", "x", 2), "each input must be a string, not 2"),
+        (lambda: node("y", "Neg", "x", device=1), "must be a string, not 1"),
+        (lambda: node("y", "Sum", "x", "i", keepdims=True), "did you mean 'keep_dims'"),
+        (lambda: node("y", "Neg", "x", T=np.floating), "is not a dtype"),
+        (lambda: node("y", "If", then_branch=functions.ADD_AND_MUL), "rp.FunctionRef"),
+        (lambda: ref("F", a=functools.reduce(lambda a, _: [a], range(5000))), "nested more"),
+        (lambda: FunctionRef("F", [F32]), "attrs must be a dict"),
+        (lambda: FunctionRef("F", {1: 2}), "name of an attr"),
+        (lambda: FunctionDef("F", None), "A signature must be a string"),
+        (lambda: FunctionDef("F", "->", negation("x")), "a list of rp.node"),
+        (lambda: FunctionDef("F", "->", ret=["y:y"]), "ret must be a dict"),
+        (lambda: FunctionDef("F", "->", ret={"y": negation("x")}), "value of ret"),
+        (lambda: FunctionLibrary().merge([]), "Only a FunctionLibrary"),
+        (lambda: FunctionLibrary([], {"F": functions.ADD_AND_MUL}), "must be a string"),
+    ],
+)
+def test_slips_of_the_pen_are_caught_at_once(attempt, message):
+    with pytest.raises(IA, match=message):
+        attempt()
+
+
+def test_a_constant_may_be_python_numbers():
+    pair = node("y", "Const", value=[1, 2.5], dtype="$T")
+    library = FunctionLibrary([FunctionDef("Pair", "-> y: T", [pair], {"y": "y:output"})])
+    assert run(library, ref("Pair", T=F32)) == [[1, 2.5]]
+    with pytest.raises(IA, match="do not fit int32"):
+        body(library, "Pair", T=np.int32)
 
 
 def test_declared_attrs_are_checked_against_their_limits():
