@@ -43,6 +43,10 @@ class Numpy:
     def row(self, x, i):
         return x[i]
 
+    def gradient_of(self, function):
+        """Plain NumPy has none, so this is ours, called directly."""
+        return rp.grad(function)
+
 
 class Repertory(Numpy):
     def constant(self, array):
@@ -62,6 +66,7 @@ class Jax(Numpy):
         self.jax, self.module = jax, jax.numpy
         self.constant, self.erf = jax.numpy.asarray, jax.scipy.special.erf
         self.relu, self.sigmoid, self.softmax = jax.nn.relu, jax.nn.sigmoid, jax.nn.softmax
+        self.gradient_of = jax.grad
 
     def repeat_steps(self, count, step, state):
         return self.jax.lax.fori_loop(0, count, step, state)
@@ -75,6 +80,10 @@ class TensorFlow(Numpy):
         self.constant, self.erf = tf.constant, tf.math.erf
         self.relu, self.sigmoid, self.softmax = tf.nn.relu, tf.nn.sigmoid, tf.nn.softmax
         self.maximum, self.minimum, self.where = tf.maximum, tf.minimum, tf.where
+        self.astype = tf.cast
+
+    def gradient_of(self, function):
+        return lambda x: self.tf.gradients(function(x), x)[0]
 
     def repeat_steps(self, count, step, state):
         return self.tf.while_loop(

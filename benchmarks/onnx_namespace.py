@@ -9,7 +9,6 @@ from onnx import TensorProto, helper, numpy_helper
 _SIMPLE = {
     "abs": "Abs",
     "cos": "Cos",
-    "erf": "Erf",
     "exp": "Exp",
     "log": "Log",
     "maximum": "Max",
@@ -76,6 +75,14 @@ class Onnx:
     def sum(self, x, axis):
         return self.add("ReduceSum", x, self.constant([axis]), keepdims=0)
 
+    def mean(self, x, axis):
+        return self.add("ReduceMean", x, self.constant([axis]), keepdims=0)
+
+    def erf(self, x):
+        if self._dtype != np.float32:
+            raise TypeError("ONNX Runtime has Erf only for float32")
+        return self.add("Erf", x)
+
     def max(self, x, axis):
         return self.add("ReduceMax", x, self.constant([axis]), keepdims=0)
 
@@ -99,8 +106,8 @@ class Onnx:
             helper.make_tensor_value_info, elem_type=TensorProto.BOOL, shape=[]
         )
         counter = helper.make_tensor_value_info(i.name, TensorProto.INT64, [])
-        inputs = [counter, flag(going.name), *map(_floats, inner)]
-        outputs = [flag(results[0].name), *map(_floats, results[1:])]
+        inputs = [counter, flag(going.name), *map(self._floats, inner)]
+        outputs = [flag(results[0].name), *map(self._floats, results[1:])]
         body = helper.make_graph(self._nodes, "step", inputs, outputs)
         self._nodes, finals = outer, tuple(self._tensor() for _ in state)
         names = [self.constant(count).name, "", *(item.name for item in state)]
@@ -109,13 +116,18 @@ class Onnx:
 
     def model(self, function, args):
         """Record `function` on stand-ins for `args`. Return the bytes, and the input names."""
+        self._dtype = args[0].dtype
+        if self._dtype.kind != "f":
+            raise TypeError("only workloads of floats are recorded")
         tensors = [self._tensor() for _ in args]
         result = function(*tensors)
         inputs = [
             helper.make_tensor_value_info(t.name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
             for t, a in zip(tensors, args, strict=True)
         ]
-        outputs = [_floats(item) for item in (result if isinstance(result, tuple) else [result])]
+        outputs = [
+            self._floats(item) for item in (result if isinstance(result, tuple) else [result])
+        ]
         graph = helper.make_graph(self._nodes, "workload", inputs, outputs, self._constants)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
         return model.SerializeToString(), [tensor.name for tensor in tensors]
@@ -124,8 +136,8 @@ class Onnx:
         return _Tensor(self, next(self._names))
 
     def _name_of(self, item):
-        return (item if isinstance(item, _Tensor) else self.constant(np.float32(item))).name
+        return (item if isinstance(item, _Tensor) else self.constant(self._dtype.type(item))).name
 
-
-def _floats(tensor):
-    return helper.make_tensor_value_info(tensor.name, TensorProto.FLOAT, None)
+    def _floats(self, tensor):
+        kind = helper.np_dtype_to_tensor_dtype(self._dtype)
+        return helper.make_tensor_value_info(tensor.name, kind, None)

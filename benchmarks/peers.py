@@ -15,6 +15,8 @@ def jax_peer(workload):
     import jax
 
     jitted = jax.jit(workload.make(namespaces.Jax()))
+    if any(arg.dtype == np.float64 for arg in workload.args):  # Or it would compute in float32.
+        jitted = jax.enable_x64(True)(jitted)
 
     def call(*args):
         result = jitted(*args)

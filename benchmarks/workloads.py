@@ -186,4 +186,85 @@ def op_families():
         yield Workload(f"gather, {size} x {size}", gather, (x, _rng.integers(size, size=size)))
 
 
-SUITES = {"small": small_calls, "heavy": heavy_calls, "ops": op_families}
+def black_scholes(xp, price, strike, years):
+    spread = 0.3 * xp.sqrt(years)
+    upper = (xp.log(price / strike) + 0.065 * years) / spread
+    above, below = (0.5 + 0.5 * xp.erf(d * math.sqrt(0.5)) for d in (upper, upper - spread))
+    return price * above - strike * xp.exp(-0.02 * years) * below
+
+
+def gravity(xp, places):
+    offsets = places[:, None] - places[None]
+    squares = xp.sum(offsets * offsets, axis=2) + 0.1
+    return xp.sum(offsets / (squares * xp.sqrt(squares))[:, :, None], axis=1)
+
+
+def diffusion(xp, grid):
+    def step(i, state):
+        u = xp.pad(state[0], ((1, 1), (1, 1)), "constant")
+        return (0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]),)
+
+    return xp.repeat_steps(50, step, (grid,))
+
+
+def nearest_centres(xp, points, centres):
+    offsets = points[:, None] - centres
+    return xp.argmin(xp.sum(offsets * offsets, axis=2), axis=1)
+
+
+def standardized(xp, x):
+    return (x - xp.mean(x, axis=0)) / xp.std(x, axis=0)
+
+
+def scrambled(xp, n):
+    return ((n ^ (n >> 7)) * 40503 + n // 13) % 1009
+
+
+def image_to_tensor(xp, image):
+    return xp.transpose((xp.astype(image, np.float32) / 255 - 0.45) / 0.22, (2, 0, 1))
+
+
+def adam_step(xp, weights, slope, mean, square):
+    mean, square = 0.9 * mean + 0.1 * slope, 0.999 * square + 0.001 * slope * slope
+    return weights - 0.001 * mean / (xp.sqrt(square) + 1e-8), mean, square
+
+
+def mean_embedding(xp, table, words):
+    return xp.mean(xp.take(table, words, axis=0), axis=1)
+
+
+def softmax_gradient(xp, x):
+    return xp.gradient_of(lambda x: xp.sum(xp.softmax(x) * xp.tanh(x)))(x)
+
+
+def programs():
+    """Other dtypes, odd sizes and layouts, in the kind of code that people write."""
+    for name, function, *args in [
+        ("Black-Scholes on 500,001 doubles", black_scholes, *_rng.uniform(1, 2, (3, 500_001))),
+        ("Gravity among 700 bodies", gravity, floats(700, 3)),
+        ("50 steps of diffusion on 301 x 203", diffusion, floats(301, 203)),
+        (
+            "Nearest of 20 centres to 30,000 points",
+            nearest_centres,
+            floats(30_000, 6),
+            floats(20, 6),
+        ),
+        ("Standardise 100,003 x 17 doubles", standardized, _rng.random((100_003, 17))),
+        ("Standardise a Fortran-ordered table", standardized, floats(150, 9001).T),
+        ("Hash 1M int32", scrambled, _rng.integers(0, 10**6, 10**6, np.int32)),
+        ("A 720p image to a tensor", image_to_tensor, _rng.integers(0, 256, (720, 1280, 3), "u1")),
+        ("An Adam step on 1M weights", adam_step, *abs(floats(4, 10**6))),
+        (
+            "Mean embeddings",
+            mean_embedding,
+            floats(30_000, 96),
+            _rng.integers(0, 30_000, (500, 40)),
+        ),
+        ("Softmax on 50,000 x 10", lambda xp, x: xp.softmax(x), floats(50_000, 10)),
+        ("Softmax on 8 x 50,257", lambda xp, x: xp.softmax(x), floats(8, 50_257)),
+        ("The gradient of softmax on 777 x 999", softmax_gradient, floats(777, 999)),
+    ]:
+        yield Workload(name, plain(function), tuple(args))
+
+
+SUITES = {"small": small_calls, "heavy": heavy_calls, "ops": op_families, "programs": programs}

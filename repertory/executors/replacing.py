@@ -26,7 +26,7 @@ class RegionCompiler(abc.ABC):
 
     def compile_function(self, graph: Graph) -> Graph:
         """`graph` is linked and specialised."""
-        if (densified := densify_lists(graph)) is not graph:
+        if graph.depth and (densified := densify_lists(graph)) is not graph:
             compiled = self.compile(densified)
             if not _copies_lists(compiled):
                 return compiled

@@ -1,12 +1,11 @@
 """How each op is lowered. Importing this package registers the rules."""
 
-from repertory.executors.native.rules import (
+from repertory.executors.native.rules import (  # noqa: F401
     arithmetic,
     control_flow,
     indexing,
     layout,
     sampling,
     scattering,
+    signals,
 )
-
-__all__ = ["arithmetic", "control_flow", "indexing", "layout", "sampling", "scattering"]

@@ -47,6 +47,15 @@ def _ufunc(plan: Plan, node: Node, operands: list[View]) -> list[View]:
     return [plan.compute(name, *operands, dtype=node.specs[0].dtype)]
 
 
+@rule("_RoundToBfloat16")
+def _round_to_bfloat16(plan: Plan, node: Node, x: View) -> View:
+    bits = plan.compute("Bitcast", x, dtype=INT32)
+    is_odd = plan.compute("BitwiseAnd", plan.compute("RightShift", bits, 16), 1)
+    raised = plan.compute("AddV2", bits, plan.compute("AddV2", is_odd, 0x7FFF))
+    rounded = plan.compute("Bitcast", plan.compute("BitwiseAnd", raised, -(2**16)), dtype=x.dtype)
+    return plan.compute("SelectV2", plan.compute("IsNan", x, dtype=BOOL), x, rounded)
+
+
 @rule("Cumsum Cumprod")
 def _scan(plan: Plan, node: Node, x: View, axis_view: View) -> View:
     axis = single_axis(require_known(axis_view), len(x.shape))

@@ -105,3 +105,9 @@ def _assert(plan: Plan, node: Node, condition: View, *data: Any) -> tuple[()]:
 def _require(plan: Plan, node: Node, x: View, condition: View) -> View:
     plan.compute("require", condition)
     return x
+
+
+@rule("CheckNumerics CheckNumericsV2")
+def _check_numerics(plan: Plan, node: Node, x: View) -> View:
+    plan.compute("require", plan.compute("IsFinite", x, dtype=BOOL))
+    return x

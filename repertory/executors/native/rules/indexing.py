@@ -63,11 +63,30 @@ def _gather(plan: Plan, node: Node, x: View, indices: View, axis_view: View) -> 
     batch, shape = gather_plan(x.shape, indices.shape, axis, node.attrs["batch_dims"])
     if indices.size == 1:
         return plan.reshape(_at(plan, x, axis, indices), shape)
+    return take(plan, x, axis, indices, batch)
+
+
+def take(plan: Plan, x: View, axis: int, indices: View, batch: int = 0) -> View:
     positions = plan.compute("Mul", plan.checked_index(indices, x.shape[axis]), x.strides[axis])
-    added, after = len(indices.shape) - batch, len(x.shape) - axis - 1
-    table = x.restrided(shape, (*x.strides[:axis], *[0] * added, *x.strides[axis + 1 :]))
-    spread = (*indices.shape[:batch], *[1] * (axis - batch), *indices.shape[batch:], *[1] * after)
+    added, after = indices.shape[batch:], len(x.shape) - axis - 1
+    shape = (*x.shape[:axis], *added, *x.shape[axis + 1 :])
+    table = x.restrided(shape, (*x.strides[:axis], *[0] * len(added), *x.strides[axis + 1 :]))
+    spread = (*indices.shape[:batch], *[1] * (axis - batch), *added, *[1] * after)
     return plan.compute("gather", table, plan.reshape(positions, spread), dtype=x.dtype)
+
+
+@rule("ReverseSequence")
+def _reverse_sequence(plan: Plan, node: Node, x: View, lengths: View) -> View:
+    ahead = [node.attrs["batch_dim"], node.attrs["seq_dim"]]
+    order = [*ahead, *(axis for axis in range(len(x.shape)) if axis not in ahead)]
+    count = x.shape[ahead[1]]
+    steps = plan.constant(np.arange(count), INT64)
+    ends = plan.reshape(plan.checked_index(lengths, count + 1), (lengths.size, 1))
+    mirrored = plan.compute("Sub", plan.compute("Sub", ends, 1), steps)
+    sources = plan.compute(
+        "SelectV2", plan.compute("Less", steps, ends, dtype=BOOL), mirrored, steps
+    )
+    return take(plan, x.transpose(order), 1, sources, batch=1).untranspose(order)
 
 
 def positions_of(
