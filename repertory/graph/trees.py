@@ -30,7 +30,7 @@ DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 def exact_key(value: Any) -> Hashable:
     """A key for a hashable value, under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is tuple:
         return tuple([exact_key(item) for item in value])
     if kind is frozenset:
@@ -157,7 +157,8 @@ def kinds(structure: Structure) -> Iterator[type]:
 
 def reorder_like(tree: Any, model: Structure) -> Any:
     """Put the keys of each dict in the order that `model` has them, where they are the same."""
-    if model is None or type(tree) is not model.kind or is_dataclass(model.kind):
+    kind = type(tree)
+    if model is None or kind is not model.kind or is_dataclass(model.kind):
         return tree
     if len(tree) != len(model.children) or (model.labels and tree.keys() != set(model.labels)):
         return tree

@@ -93,7 +93,7 @@ def _resolve(address: str) -> Callable[..., Any]:
         ) from error
     if not callable(found):
         raise NotFoundError(f"The worker's {module} has no {qualname}. Is it an older version?")
-    return found.function if isinstance(found, Declared) else found  # type: ignore[no-any-return]
+    return found.function if isinstance(found, Declared) else found
 
 
 def _resolve_allowed(module: str, qualname: str, allowed: Collection[str]) -> Callable[..., Any]:

@@ -64,9 +64,10 @@ class Arguments:
 
     @staticmethod
     def _leaf_key(leaf: Any, frozen: bool) -> Hashable:
-        if type(leaf) in _ARRAYS:
-            return (type(leaf), leaf.dtype, leaf.shape)
-        return type(leaf) if _is_scalar(leaf) and not frozen else static_key(leaf)
+        kind: Any = type(leaf)
+        if kind in _ARRAYS:
+            return (kind, leaf.dtype, leaf.shape)
+        return (kind,) if _is_scalar(leaf) and not frozen else static_key(leaf)
 
     def is_input(self, position: int) -> bool:
         leaf = self.leaves[position]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import sys
@@ -13,9 +12,10 @@ import numpy as np
 
 from repertory.errors import UnimplementedError
 from repertory.graph.tensors import Array, DType, TensorSpec, as_dtype, as_tensor
-from repertory.graph.value import Value
+from repertory.graph.value import Value, ops
 from repertory.tracer.aliasing import Aliased, View
 from repertory.tracer.bytecode import answer_that_goes_on
+from repertory.tracer.operands import Operand, rules
 from repertory.tracer.trace import active_trace, refuse
 from repertory.tracer.user_code import is_library
 
@@ -45,7 +45,11 @@ _USE_LIKE = (
 )
 
 
-class TracedArray(Aliased):
+def _part(name: str) -> Any:
+    return property(lambda z: z.__getattr__(name), lambda z, value: z.__getattr__(name).fill(value))
+
+
+class TracedArray(Aliased, Operand):
     """`is_scalar` marks what NumPy would give as an immutable scalar, not as a 0-d array, and
     `is_weak` what would be a Python number, which takes the dtype of the array that it meets."""
 
@@ -127,21 +131,23 @@ class TracedArray(Aliased):
         return (self[position] for position in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        return _rules().indexing.get_item(self, key)
+        return rules().indexing.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _rules().indexing.set_item(self, key, value)
+        rules().indexing.set_item(self, key, value)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return _rules().table.call_ufunc(ufunc, method, inputs, options)
+        return rules().table.call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _rules().table.call_function(function, args, kwargs)
+        return rules().table.call_function(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return _rules().methods.attribute(self, name)
+        return rules().methods.attribute(self, name)
+
+    real, imag = _part("real"), _part("imag")
 
     def __copy__(self) -> Any:
         return self if self.is_scalar else TracedArray(self.as_value())
@@ -186,7 +192,7 @@ class TracedArray(Aliased):
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is not None and not self.is_weak:
-            return np.round(self, digits)  # type: ignore[call-overload]
+            return np.round(self, digits)
         return round(self.known(_USE_ARRAYS), digits)
 
     def __trunc__(self) -> int:
@@ -208,19 +214,6 @@ class TracedArray(Aliased):
             self.memory.read_only = "a plain array shares this one's memory. Write to a .copy()"
         return array
 
-    def __eq__(self, other: object) -> Any:
-        return _rules().operators.binary("eq", self, other)
-
-    def __ne__(self, other: object) -> Any:
-        return _rules().operators.binary("ne", self, other)
-
-
-def _rules() -> Any:
-    """There are many rules, so they are imported when the first function is traced."""
-    from repertory.tracer import rules
-
-    return rules
-
 
 def _unknown_size() -> Exception:
     return refuse(
@@ -229,27 +222,6 @@ def _unknown_size() -> Exception:
         "or move this code into an @rp.kernel",
         UnimplementedError,
     )
-
-
-def _add_operators() -> None:
-    def define(name: str, method: Callable[..., Any]) -> None:
-        setattr(TracedArray, f"__{name}__", method)
-
-    arithmetic = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
-    for name in arithmetic.split():
-        define(name, lambda a, b, name=name: _rules().operators.binary(name, a, b))
-        define(f"r{name}", lambda a, b, name=name: _rules().operators.binary(name, b, a))
-        define(f"i{name}", lambda a, b, name=name: _rules().operators.in_place(name, a, b))
-    for name in ("lt", "le", "gt", "ge"):
-        define(name, lambda a, b, name=name: _rules().operators.binary(name, a, b))
-    for name in ("real", "imag"):
-        get = functools.partial(TracedArray.__getattr__, name=name)
-        setattr(TracedArray, name, property(get, lambda a, b, get=get: get(a).fill(b)))
-    for name in ("neg", "pos", "abs", "invert"):
-        define(name, lambda a, name=name: _rules().operators.unary(name, a))
-
-
-_add_operators()
 
 
 def is_traced(value: Any) -> bool:
@@ -281,7 +253,7 @@ def unwrap(value: Any) -> Value:
     if type(value) is TracedArray:
         return value.as_value()
     if holds_traced(value):
-        return _rules().joining.stack(value).as_value()  # type: ignore[no-any-return]
+        return rules().joining.stack(value).as_value()  # type: ignore[no-any-return]
     if type(value) is not np.ndarray or value.dtype.kind not in "biufc" or not value.dtype.isnative:
         value = plain(value)
     return active_trace().constant(value)
@@ -335,7 +307,10 @@ def _operand(given: Any) -> Any:
 def with_sizes(array: TracedArray, sizes: Sequence[int | None]) -> TracedArray:
     """Say what is known of a new array's shape, which the graph loses after an unknown size."""
     if not array.is_static:
-        array._value.spec = TensorSpec(array.dtype, tuple(sizes))
+        spec = TensorSpec(array.dtype, tuple(sizes))
+        if spec.is_static:  # A node says so, and then the compiler knows it too.
+            array._value = ops.EnsureShape(array._value, shape=spec.shape)
+        array._value.spec = spec
         array.is_scalar = not sizes
     return array
 

@@ -66,6 +66,7 @@ class Captures:
         self.names: set[str] = set()
         """Every global and attribute name that the code reads."""
         self.globals: set[str] = set()
+        self.files: set[str] = set()
         self.generators: dict[str, Any] = {}
         """The random generators and the iterators within its reach."""
         self._attributes: set[str] = set()
@@ -257,6 +258,7 @@ class Captures:
         if vars(function):
             self._watch(found)
         reads = reads_of(code)
+        self.files.add(code.co_filename)
         self._attributes |= reads.attributes
         self._tallied |= reads.tallied
         self.names |= reads.attributes | {chain.name for chain in reads.chains}

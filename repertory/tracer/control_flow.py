@@ -123,7 +123,7 @@ def _as_condition(value: Any, what: str) -> TracedArray:
             f"{what} has shape {array.shape}, not one element. Use .any() or .all(), or np.where "
             "to choose element by element"
         )
-    return cast(np.reshape(array, ()), BOOL)  # type: ignore[call-overload]
+    return cast(np.reshape(array, ()), BOOL)
 
 
 def _adopts(leaf: Any, spec: TensorSpec, other: TensorSpec) -> bool:
@@ -170,7 +170,7 @@ def _settle(
             operand, old = operands[position], stepped.inputs[position].spec
             stays_weak = is_weak(stepped.leaves[position])
             if _adopts(operand, old, new) and not (stays_weak and old == new):
-                value = np.broadcast_to(cast(operand, new.dtype), new.shape or ())  # type: ignore[call-overload]
+                value = np.broadcast_to(cast(operand, new.dtype), new.shape or ())  # type: ignore[arg-type]
                 settled[position] = stand_in(unwrap(value), stepped.leaves[position])
             elif old != new and not (_adopts(stepped.leaves[position], new, old) and not old.shape):
                 raise refuse(

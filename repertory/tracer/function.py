@@ -152,7 +152,7 @@ class TracedFunction(FunctionObject):
         self._count_trace(new)
         older = [entry for entries in self._entries.values() for entry in entries]
         older.sort(key=lambda entry: entry.last_used, reverse=True)
-        kept = {new.key: (new,)}
+        kept: dict[Hashable, tuple[_Entry, ...]] = {new.key: (new,)}
         for entry in older[: MAX_TRACES - 1]:
             siblings = kept.get(entry.key, ())
             # A stale trace may be wanted again, but not at the price of keeping old weights.

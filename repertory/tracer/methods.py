@@ -15,7 +15,7 @@ def bound_to(
     """What `make(instance)` gives, kept on the instance so that it goes when that does."""
     if not isinstance(getattr(instance, "__dict__", None), dict):
         return Method(function, instance)
-    methods = vars(instance).get(trees.BOUND_METHODS)
+    methods: _Methods | None = vars(instance).get(trees.BOUND_METHODS)
     if methods is None or methods.instance is not instance:  # It may have been copied.
         methods = vars(instance)[trees.BOUND_METHODS] = _Methods(instance)
     if function not in methods.bound:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,7 +98,7 @@ class Recorder:
             captures = self._captures()
             check = captures.guards.compile()
             states = repeatability.generator_states(captures.generators)
-            run = self._run_until_accepted(before, captures.names)
+            run = self._run_until_accepted(before, captures)
             difference = self._difference(previous, run)
             changed = check.what_changed()
             for path, state in repeatability.generator_states(captures.generators).items():
@@ -118,19 +118,20 @@ class Recorder:
             return ""
         return repeatability.first_difference(one.attempt.library, other.attempt.library)
 
-    def _run_until_accepted(self, before: Captures, names: Set[str] = frozenset()) -> _Run:
+    def _run_until_accepted(self, before: Captures, watched: Captures | None = None) -> _Run:
         """A refusal may be got round by fixing a scalar's value, or by widening."""
+        names, files = (watched.names, watched.files) if watched else (set(), set())
         while True:
             attempt = Attempt(widened=self._is_widened)
             try:
-                with repeatability.refusing_the_outside_world(names):
+                with repeatability.refusing_the_outside_world(names, files):
                     run = self._run(attempt)
                 if attempt.refusal is None:
                     return run
             except Exception:
                 if attempt.refusal is None:
                     raise
-            if names or (self._is_widened and not attempt.needed_values):
+            if watched or (self._is_widened and not attempt.needed_values):
                 error, self._source = attempt.refusal
                 raise error
             before.restore()

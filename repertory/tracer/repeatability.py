@@ -13,7 +13,6 @@ from repertory.graph.attrs import attrs_key
 from repertory.graph.function_def import NodeDef
 from repertory.graph.library import FunctionLibrary
 from repertory.tracer.trace import refuse
-from repertory.tracer.user_code import is_library
 
 WAY_OUT = (
     "A trace would freeze one value. Use rp.random with a key for random numbers, pass a time or a "
@@ -30,8 +29,11 @@ _ENTROPY = frozenset({"default_rng", "urandom", "secrets", "SystemRandom", "uuid
 
 
 @contextlib.contextmanager
-def refusing_the_outside_world(names: Set[str]) -> Iterator[None]:
-    """Watch this thread's calls, if the code has any of the names that would warrant it."""
+def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[None]:
+    """Watch this thread's calls, if the code has any of the names that would warrant it.
+
+    `files` hold that code. The garbage collector may run other code on this thread at any time.
+    """
     # A RandomState draws entropy before it takes its seed.
     watches_entropy = bool(names & _ENTROPY) and "RandomState" not in names
     if not (names & (_CLOCKS | _FILES) or watches_entropy) or sys.getprofile() is not None:
@@ -41,7 +43,8 @@ def refusing_the_outside_world(names: Set[str]) -> Iterator[None]:
     def watch(frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call":
             return
-        if function.__name__ in _CLOCKS and _is_clock(function) and not is_library(frame.f_globals):
+        is_own = frame.f_code.co_filename in files
+        if is_own and function.__name__ in _CLOCKS and _is_clock(function):
             refuse(f"it reads the clock. {WAY_OUT}")
         elif function.__name__ == "urandom" and watches_entropy:
             refuse(f"it draws random numbers with no seed. {WAY_OUT}")

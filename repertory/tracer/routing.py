@@ -18,6 +18,7 @@ CAPTURED = (
     "a .copy() and return that, or keep it in an rp.Variable"
 )
 _ARRAY_NAMES = ("a", "x", "m", "arr", "ary", "val")  # What rules call a lone array.
+_MAX_STORED_BYTES = 2**20  # Larger arrays of zeros or ones are made on each run.
 _MODULES = ("numpy", "numpy.linalg", "numpy.fft", "math", "scipy", "scipy.special", "scipy.stats")
 
 
@@ -110,6 +111,10 @@ class Routed:
         if function in (np.empty, np.empty_like):  # Two traces have to agree.
             function = np.zeros if function is np.empty else np.zeros_like
         result = function(*args, **kwargs)
+        is_uniform = function in (np.zeros, np.ones) and result.dtype.kind in "biufc"
+        if is_uniform and result.nbytes > _MAX_STORED_BYTES:
+            filled = np.broadcast_to(traced(result.flat[0]), result.shape)
+            return fresh(filled, in_c_order=result.flags.c_contiguous)  # type: ignore[arg-type]
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray)]
         return _as_new(result, given)
 

@@ -49,7 +49,7 @@ def widened(value: Any) -> Any:
 def original(value: Any) -> Any:
     """Undo `widened`, for a value that has to outlast the trace."""
     trace = current_trace()
-    widener = trace and trace.attempt.widener
+    widener = trace.attempt.widener if trace else None
     return value if widener is None else widener.original(value)
 
 
@@ -100,8 +100,8 @@ class Widener:
         if kind is types.MethodType and not is_library_class(_class_of(value.__self__)):
             return types.MethodType(self.widen(value.__func__), self.widen(value.__self__))
         if kind is functools.partial:
-            parts = [self.widen(part, depth) for part in (value.func, *value.args)]
-            return functools.partial(*parts, **self.widen(value.keywords, depth))
+            function, *args = [self.widen(part, depth) for part in (value.func, *value.args)]
+            return functools.partial(function, *args, **self.widen(value.keywords, depth))
         if kind in (tuple, list, dict) or trees.is_named(kind):
             return self._container(value, depth)
         if (kind is types.ModuleType and not is_library(vars(value))) or routing.has_routes(value):
@@ -219,7 +219,7 @@ def _twin(instance: Any) -> Any:
     """An object with the very same attributes, which it widens as they are read."""
     if type(instance) is types.SimpleNamespace:
         return _Namespace(instance)
-    twin = object.__new__(_twin_class(type(instance)))
+    twin = object.__new__(_twin_class(instance.__class__))
     object.__setattr__(twin, "__dict__", vars(instance))
     return twin
 

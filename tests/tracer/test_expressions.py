@@ -63,6 +63,25 @@ def test_expressions_once_compiled(run, line):
     check(run, function, *args, compiled=True)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "d.std() + np.median(d) + np.quantile(d, 0.3) + np.nanmean(d) + np.corrcoef(d)[0, 1]",
+        "np.interp(d, [-1, 0, 3], d[0, :3]).sum() + np.gradient(d)[1].max() + np.diff(d).min()",
+        "np.linalg.pinv(d).sum() + np.linalg.norm(d, 'nuc') + np.linalg.slogdet(d @ d.T)[1]",
+        "abs(np.fft.rfft2(d)).sum() + np.fft.irfft(d).max() + np.convolve(d[0], d[1], 'same')[1]",
+        "d[m].var() + d[d.argmax() % 3, n] + np.sort(d[m])[1] + np.bincount(j % 4, d[0], 4)[3]",
+        "math.exp(d[0, 0]) + float(d.max()) + np.array([d[0], d[1] ** 2]).sum()",
+    ],
+    ids=short,
+)
+def test_gradients_agree_with_differences(run, expression):
+    function, (d, *others) = as_function(expression)
+    steps = np.eye(d.size).reshape(-1, *d.shape) * 1e-6
+    slopes = [(function(d + step, *others) - function(d - step, *others)) / 2e-6 for step in steps]
+    np.testing.assert_allclose(run(rp.grad(function), d, *others).ravel(), slopes, atol=1e-6)
+
+
 def _strided(x):
     return np.repeat(x, 2, -1)[..., ::2] if x.ndim else x
 

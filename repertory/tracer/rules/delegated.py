@@ -25,7 +25,8 @@ def delegate(name: str, /, *args: Any, **kwargs: Any) -> Any:
         raise unsupported(f"np.{name} with out= or overwrite_input=", "Use its result")
     inputs: dict[int | str, TracedArray] = {}
     options: dict[int | str, Any] = {}
-    for place, given in [*enumerate(args), *kwargs.items()]:
+    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    for place, given in arguments:
         if _is_input(name, place, given):
             inputs[place] = traced(given)
         else:

@@ -236,12 +236,16 @@ def _located(x: TracedArray) -> Value:
 
 def wrapped(indices: TracedArray, size: Like) -> TracedArray:
     """TensorFlow refuses negative indices. One that is out of range stays so."""
-    value = indices.as_value()
-    if value.node.kind in ("_ArgMax", "_ArgMin", "_ArgSort") or (
-        value.constant is not None and (value.constant >= 0).all()
-    ):
+    if _is_never_negative(indices.as_value()):
         return indices
     return traced(np.where(indices < 0, indices + size, indices))
+
+
+def _is_never_negative(value: Value) -> bool:
+    if value.constant is not None:
+        return bool((value.constant >= 0).all())
+    source = value.operands[0] if value.node.kind == "GatherV2" else value
+    return source.node.kind in ("_ArgMax", "_ArgMin", "_ArgSort", "Where")
 
 
 def gather(x: TracedArray, indices: TracedArray, axis: int) -> TracedArray:
@@ -261,9 +265,21 @@ def fitted(value: TracedArray, sizes: Sequence[Any], points: Like = None) -> Tra
     return traced(op_with_sizes(sizes, "BroadcastTo", value, wanted))
 
 
+def _is_wide_mask(key: Any, x: TracedArray) -> bool:
+    """Whether `key` is a mask of several leading axes, which is quicker to apply as one."""
+    is_mask = is_traced(key) and _is_mask(key) and key.ndim > 1
+    return is_mask and x.is_static and key.sizes == x.shape[: key.ndim]
+
+
+def _merged(x: TracedArray, mask: TracedArray) -> Any:
+    return np.reshape(x, (mask.size, *x.shape[mask.ndim :]), copy=True)
+
+
 def get_item(x: TracedArray, key: Any) -> Any:
     if x.is_weak:
         raise TypeError(f"{x.__class__.__name__!r} object is not subscriptable")
+    if _is_wide_mask(key, x):
+        return _merged(x, key)[np.ravel(key)]
     x, key = with_moving_windows(x, key)
     index = Index(key, x.sizes)
     result = view_of(x, index.read, index.write) if index.is_view else fresh(index.read(x))
@@ -294,7 +310,12 @@ def set_item(x: TracedArray, key: Any, value: Like) -> None:
             spread = mask[(..., *[None] * trailing)] if trailing else mask
             x.write(np.where(spread, value, x).as_value())
             return
-    x.write(Index(key, x.shape).write(x, value).as_value())
+    if _is_wide_mask(key, x):
+        merged = _merged(x, key)
+        changed = Index(np.ravel(key), merged.shape).write(merged, value).reshape(x.shape)
+    else:
+        changed = Index(key, x.shape).write(x, value)
+    x.write(changed.as_value())
 
 
 SCATTERS = {

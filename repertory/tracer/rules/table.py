@@ -114,7 +114,7 @@ def _call_on_known_values(
     unknown = [trace.scalars_behind(value) for value in values if value.constant is None]
     if unknown:
         if None not in unknown:
-            trace.attempt.needed_values.update(*unknown)
+            trace.attempt.needed_values.update(*filter(None, unknown))
         raise unsupported(name.replace("numpy.", "np.").replace("ufunc.", "ufunc ") + detail)
     args, kwargs = trees.map_leaves(
         lambda leaf: leaf.known("") if is_traced(leaf) else leaf, (args, kwargs)
