@@ -8,13 +8,10 @@ from typing import Any
 
 from repertory.actors.handles import Handle
 from repertory.errors import FailedPreconditionError, InvalidArgumentError
+from repertory.extend import graph_of
 from repertory.graph.attrs import format_attrs
 from repertory.graph.function_def import FunctionDef
 from repertory.graph.graph import Graph, Node
-from repertory.graph.instantiate import instantiate
-from repertory.graph.linking import Linker
-from repertory.graph.passes import specialize
-from repertory.graph.tensors import TensorSpec
 from repertory.tracer.function_object import FunctionObject
 
 MAX_NODES = 3000  # Graphviz takes minutes over more.
@@ -49,20 +46,12 @@ def draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _graph_of(function: FunctionObject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
-    tensors = None
-    if args or kwargs or (concrete := function.only_concrete()) is None:
-        try:
-            concrete, tensors = function.resolve(args, kwargs)
-        except Exception as error:
-            if not args and not kwargs:
-                error.add_note(f"To draw it, give example arguments: draw({function.name}, x)")
-            raise
-    library = concrete.library
-    graph = Linker(library).link(instantiate(library, concrete.ref), lower=False)
-    if tensors is None:
-        return graph
-    pairs = zip(tensors, graph.input_specs, strict=True)
-    return specialize(graph, [TensorSpec(x.dtype, x.shape, spec.content) for x, spec in pairs])
+    try:
+        return graph_of(function, *args, **kwargs)
+    except Exception as error:
+        if not args and not kwargs:
+            error.add_note(f"To draw it, give example arguments: draw({function.name}, x)")
+        raise
 
 
 class _Canvas:

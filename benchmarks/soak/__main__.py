@@ -36,7 +36,7 @@ class Gauges(NamedTuple):
 
 
 # Threads linger for a while, and caches and allocators settle in steps.
-ALLOWED_GROWTH = Gauges(24, 48, 4000, 3, 4, 24)
+ALLOWED_GROWTH = Gauges(24, 24, 4000, 3, 4, 24)
 
 
 async def until(condition, what):
@@ -82,12 +82,10 @@ async def settle(soak):
     assert not any(batcher.statistics().calls_in_flight for _, batcher in soak.batchers)
     assert await runtime.read(soak.total) == soak.expected_total
     gc.collect()
-    process, workers = psutil.Process(), 0
-    for child in process.children():
-        workers = max(workers, child.memory_info().rss if child.is_running() else 0)
+    process, survivor = psutil.Process(), psutil.Process(soak.worker(1).pid)
     return Gauges(
         process.memory_info().rss / 2**20,
-        workers / 2**20,
+        survivor.memory_info().rss / 2**20,
         len(gc.get_objects()),
         threading.active_count(),
         process.num_fds(),

@@ -64,16 +64,20 @@ class Soak:
     def target(self):
         return self.random.choice(self.targets)
 
+    def worker(self, task):
+        (name,) = self.runtime.pool(WORKERS[task]).devices
+        return self.runtime.statistics().devices[name]
+
     def vector(self, size=8):
         return np.full(size, float(self.random.randrange(10**6)))
 
     @contextlib.contextmanager
     def unless_killed(self, target):
-        """Only a call that can reach a worker may be lost, and only once one has been killed."""
+        """Only a call that can reach the worker that gets killed may be lost."""
         try:
             yield
         except errors.UnavailableError:
-            assert target not in (None, "/cpu:1") and self.tally["kill"]
+            assert target not in (None, "/cpu:1", WORKERS[1]) and self.tally["kill"]
             self.tally["(unavailable)"] += 1
 
     @contextlib.contextmanager
@@ -263,10 +267,9 @@ async def many(soak):
 
 
 async def kill(soak):
-    devices = soak.runtime.statistics().devices
-    worker = devices[soak.random.choice(soak.runtime.pool("/job:worker").devices)]
+    """Always the first worker, so that a leak has time to show in the second."""
+    worker = soak.worker(0)
     if worker.state == "live":
-        assert worker.pid != os.getpid()
         with contextlib.suppress(ProcessLookupError):
             os.kill(worker.pid, signal.SIGKILL)
     return 0

@@ -34,7 +34,7 @@ def take_apart_quickly(args: Any, kwargs: Any) -> tuple[Hashable, Sequence[Array
     return (names, *map(_shape_and_dtype, args)), args
 
 
-def leaf_key(leaf: Any) -> Hashable:
+def leaf_key(leaf: Any) -> Any:
     """Calls that differ only in what this leaves out can share a proof."""
     if isinstance(leaf, np.ndarray):
         return type(leaf), leaf.shape, leaf.dtype

@@ -222,7 +222,7 @@ def _numpy(op: Op, *inputs: Operand) -> Axes | None:
     (shape,) = op.attrs["shapes"]
     if function in _NUMPY_SORTS:
         return Axes([labels], labels)
-    if np.ndim(options.get(1, options.get("q"))) and "median" not in function:
+    if np.ndim(options.get(1, options.get("q", 0))) and "median" not in function:
         return None
     return Axes([labels], labels if len(shape) == rank else _without_none(labels))
 

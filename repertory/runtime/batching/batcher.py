@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import math
-import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
+import anyio
 import numpy as np
 
 from repertory.actors.directory import Pool
@@ -22,9 +23,11 @@ from repertory.graph import trees
 from repertory.kernels.python_call import Declared
 from repertory.mailbox.call import Call
 from repertory.mailbox.cancellation import CancellationManager
+from repertory.mailbox.lane import Lane
 from repertory.mailbox.loop import Loop, Wake, wake_all
-from repertory.runtime.batching.arguments import identity, leaf_key, take_apart_quickly
+from repertory.runtime.batching.arguments import Widths, identity, leaf_key, take_apart_quickly
 from repertory.runtime.batching.forms import Form, Forms
+from repertory.runtime.batching.proof import NotBatchable
 from repertory.runtime.batching.queues import Member, Queue, Sizes
 from repertory.runtime.batching.running import BatchRunner, fail_all
 from repertory.runtime.dispatch import Runnable, Target
@@ -32,6 +35,8 @@ from repertory.runtime.library_functions import InstantiatedFunction, NamedFunct
 from repertory.runtime.opening import require_count as require_count
 from repertory.runtime.settings import Settings, current_settings, run_options
 from repertory.tracer.function_object import FunctionObject
+
+T = TypeVar("T")
 
 MAX_BATCH_SIZE = 2**20
 _MAX_ADMITTED = 4096
@@ -75,7 +80,7 @@ class Batcher:
         assume_independent: bool = False,
     ) -> None:
         require_count("max_batch_size", max_batch_size, 1, MAX_BATCH_SIZE)
-        if not isinstance(max_delay, numbers.Real) or not 0 <= max_delay < math.inf:
+        if not isinstance(max_delay, int | float | np.floating) or not 0 <= max_delay < math.inf:
             raise InvalidArgumentError(f"max_delay is a number of seconds, not {max_delay!r}")
         runtime._require_usable()
         function: FunctionObject = runtime._dispatcher.function_of(fn)
@@ -88,11 +93,11 @@ class Batcher:
         self._devices = len(target.devices) if isinstance(target, Pool) else 1
         limits = runtime._router.limits
         self._max_calls = limits.max_calls * self._devices if limits.shed_load else math.inf
-        # A kernel is neither traced nor compiled, so one size is as good as another.
-        self._sizes = None if isinstance(function, Declared) else Sizes(self._most)
+        self._sizes = Sizes(self._most, is_free=isinstance(function, Declared))
         self._forms = Forms(function, self._most, assume_independent)
+        self._lane = Lane("repertory-batcher")  # Its own, so that a long proof stalls nobody else.
         self._runner = BatchRunner(
-            runtime, fn, target, self._most, self._sizes, assume_independent, self._forget
+            runtime, fn, target, self._sizes, assume_independent, self._prove
         )
         self._state = "not open"
         self._admitted: dict[Hashable, _Admitted] = {}
@@ -149,7 +154,7 @@ class Batcher:
         leaves, _ = trees.flatten((args, kwargs))
         targets = self._target.devices if isinstance(self._target, Pool) else [self._target]
         with run_options(compile_first=True):
-            for rows in self._sizes.all if self._sizes else [1]:
+            for rows in self._sizes.all:
                 await self._runner.warm_up(form, leaves, rows, targets)
 
     def statistics(self) -> BatcherStatistics:
@@ -173,6 +178,9 @@ class Batcher:
                 member.fail(CancelledError("The call was cancelled, as its batcher is closing"))
             self._forget()
             wake_all(self._idle_runners)
+            self._lane.rest()
+        with anyio.move_on_after(self._runtime._grace):
+            await self._lane.wait_until_ended()
 
     def __repr__(self) -> str:
         state = f"{len(self._members)} calls in flight" if self._state == "open" else self._state
@@ -185,9 +193,15 @@ class Batcher:
                 f"The batcher is {self._state}: use it inside `async with runtime.batcher(...)`"
             )
 
-    def _off_loop(self, function: Any, *args: Any) -> Call[Any]:
-        asked: Call[Any] = self._runtime._router.lane.ask(self._loop, function, *args)
-        return asked
+    def _off_loop(self, function: Callable[..., T], *args: Any) -> Call[T]:
+        return self._lane.ask(self._loop, contextvars.copy_context().run, function, *args)
+
+    async def _prove(self, form: Form, leaves: Sequence[Any], rows: int) -> Widths:
+        try:
+            return await self._off_loop(form.prove, leaves, [rows]).wait_or_cancel()
+        except NotBatchable:  # The function has changed, so later calls are looked at afresh.
+            self._forget()
+            raise
 
     async def _as_arrays(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Models and library functions make arrays of lists, which are containers to the rest."""
@@ -299,7 +313,7 @@ class Batcher:
         current_settings.set(queue.settings)
         members: list[Member] = []
         try:
-            members = queue.take(self._sizes, self._most)
+            members = queue.take(self._sizes)
             if queue.waiting:
                 self._consider(queue)
             await self._runner.run(queue.form, members)
@@ -311,6 +325,6 @@ class Batcher:
         self._consider(queue)
 
 
-def _take_apart(args: Any, kwargs: Any) -> tuple[Hashable, Sequence[Any]]:
+def _take_apart(args: Any, kwargs: Any) -> tuple[Callable, Hashable, Sequence[Any]]:
     leaves, structure = trees.flatten((args, kwargs))
     return (structure, *map(leaf_key, leaves)), leaves

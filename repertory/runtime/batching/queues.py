@@ -14,19 +14,24 @@ from repertory.runtime.settings import Settings
 
 
 class Sizes:
-    """The powers of two below `most`, and `most`. Each is traced and compiled once."""
+    """The powers of two below `most`, and `most`. Each is traced and compiled once.
 
-    def __init__(self, most: int) -> None:
+    A kernel is neither traced nor compiled, so its size `is_free`.
+    """
+
+    def __init__(self, most: int, *, is_free: bool) -> None:
         self.most = most
-        self.all = [*(1 << power for power in range((most - 1).bit_length())), most]
+        self._is_free = is_free
+        powers = [1 << power for power in range((most - 1).bit_length())]
+        self.all = [1] if is_free else [*powers, most]
 
     def split(self, rows: int) -> list[int]:
-        if rows == self.most or not rows & (rows - 1):
+        if self.runs_for(rows) == 1:
             return [rows]
         return [size for size in reversed(self.all[:-1]) if rows & size]
 
     def runs_for(self, rows: int) -> int:
-        return 1 if rows == self.most else rows.bit_count()
+        return rows.bit_count() if 0 < rows < self.most and not self._is_free else 1
 
 
 class Attempt:
@@ -82,19 +87,19 @@ class Queue:
     def longest_wait(self) -> float:
         return perf_counter() - next(iter(self.waiting)).arrived
 
-    def take(self, sizes: Sizes | None, most: int) -> list[Member]:
+    def take(self, sizes: Sizes) -> list[Member]:
         """The next batch. It leaves a few members for the one after, if that saves runs.
 
         A member with no rows, or too many, goes alone.
         """
         members: list[Member] = []
-        total = 0
+        total, most = 0, sizes.most
         for member in self.waiting:
             if members and (total + member.rows > most or not member.rows or not total):
                 break
             members.append(member)
             total += member.rows
-        if sizes is not None and (fewest := sizes.runs_for(total)) > 1:
+        if (fewest := sizes.runs_for(total)) > 1:
             count, rows = len(members), total
             for shorter in range(len(members) - 1, 0, -1):
                 rows -= members[shorter].rows

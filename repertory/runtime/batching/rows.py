@@ -347,14 +347,15 @@ def _by_coordinates(node: Node, inputs: list[Fact]) -> tuple[list[Fact], Axes | 
         if labels[-1] is None and not (size == 1 and axis is not None):
             chosen.append(coordinate)
     rest = range(len(labels), x.rank)
-    whole, picked = [*labels, *rest], [*picks, *rest]
-    inputs_labels = [whole, *[picks] * len(chosen), *[picked] * len(updates)]
+    whole: Labels = [*labels, *rest]
+    picked: Labels = [*picks, *rest]
+    inputs_labels: list[Labels] = [whole, *[picks] * len(chosen), *[picked] * len(updates)]
     return [x, *chosen, *updates], Axes(inputs_labels, whole if updates else picked)
 
 
-def _counts_along(array: Array | None, size: int | None) -> int | None:
+def _counts_along(array: Array, size: int | None) -> int | None:
     """The axis along which a constant is `np.arange(size)`."""
     for axis, count in enumerate(() if array is None else array.shape):
-        if count == size and (np.moveaxis(array, axis, -1) == np.arange(count)).all():
+        if count == size and np.all(np.moveaxis(array, axis, -1) == np.arange(count)):
             return axis
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,28 +30,23 @@ _NO_MEMBERS_FAULT = (
 
 
 class BatchRunner:
-    """Without `sizes`, a batch is run at whatever size it has."""
-
     def __init__(
         self,
         runtime: Any,
         fn: Runnable,
         target: Target,
-        most: int,
-        sizes: Sizes | None,
+        sizes: Sizes,
         is_trusted: bool,
-        on_refusal: Callable[[], None],
+        prove: Callable[[Form, Sequence[Any], int], Awaitable[Widths]],
     ) -> None:
         self._runtime = runtime
         self._fn = fn
         self._target = target
-        self._most = most
         self._sizes = sizes
         self._is_trusted = is_trusted
-        self._on_refusal = on_refusal
+        self._prove = prove
         self._name: str = runtime._dispatcher.function_of(fn).name
         self._loop = runtime._router.loop
-        self._tracer: Lane = runtime._router.lane
         self._copier: Lane = runtime._dispatcher.copier
         self.runs = 0
         self.rows = 0
@@ -87,8 +82,7 @@ class BatchRunner:
         attempt = Attempt(members)
         counts = [member.rows for member in members]
         total = sum(counts)
-        is_usual = self._sizes is not None and 0 < total <= self._most
-        pieces = self._sizes.split(total) if self._sizes and is_usual else [total]
+        pieces = self._sizes.split(total)
         if len(members) > 1:
             return await self._together(form, members, counts, pieces, attempt)
         if len(pieces) > 1:
@@ -141,13 +135,6 @@ class BatchRunner:
         return self._runtime.run(
             self._fn, *args, target=self._target, cancellation_manager=manager, **kwargs
         )
-
-    async def _prove(self, form: Form, leaves: Sequence[Any], rows: int) -> Widths:
-        try:
-            return await self._tracer.ask(self._loop, form.prove, leaves, [rows]).wait_or_cancel()
-        except NotBatchable:
-            self._on_refusal()
-            raise
 
     async def _copying(self, size: int, function: Callable[..., T], *args: Any) -> T:
         if size <= MAX_BYTES_COPIED_ON_LOOP:
