@@ -33,7 +33,7 @@ class RoundToBfloat16(Op):
     portable = False
 
     def infer(self, x: Value) -> Shape:
-        return x.shape
+        return x.spec.shape
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         bits = np.asarray(x).view(np.uint32)

@@ -1,5 +1,6 @@
 """Finding a model, telling what a wrong file is, and keeping a model inside its folder."""
 
+import gc
 import gzip
 import os
 import shutil
@@ -13,8 +14,9 @@ from google.protobuf import text_format
 
 import repertory as rp
 from repertory import errors
+from repertory.formats.tf.functions import Functions
 from repertory.formats.tf.schema import messages
-from tests.models.cases import FIXTURES
+from tests.models.cases import FIXTURES, Case
 from tests.models.files import INDEX, SHARD, copy_of, editing, fixture, signatures
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -46,6 +48,18 @@ def test_a_text_model_with_functions(tmp_path):
     binary.unlink()
     loaded = [rp.load_saved_model(path) for path in (binary.parent, fixture("dense"))]
     np.testing.assert_equal(*(m.signatures["serving_default"]([[1, 2, 3, 4]]) for m in loaded))
+
+
+@pytest.mark.parametrize("name", ["dense", "frozen", "tf1_control_flow", "tf1_text"])
+def test_the_parsed_file_is_freed_as_soon_as_the_model_is_loaded(name):
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(item) is Functions for item in gc.get_objects())
+        loaded = Case(FIXTURES / name).load()
+        assert loaded and sum(type(item) is Functions for item in gc.get_objects()) == before
+    finally:
+        gc.enable()
 
 
 def test_several_versions_are_not_guessed_among(tmp_path):

@@ -154,7 +154,8 @@ class Checkpoint:
         with _blaming(self._index):
             if len(pieces) != len(regions) or sum(p.size for p in pieces) != math.prod(shape):
                 raise misfit
-            whole, covered = np.empty(shape, pieces[0].dtype), np.zeros(shape, bool)
+            whole: Array = np.empty(shape, pieces[0].dtype)
+            covered = np.zeros(shape, bool)
             for region, piece in zip(regions, pieces, strict=True):
                 if piece.dtype != whole.dtype or covered[region].shape != piece.shape:
                     raise misfit
@@ -220,4 +221,4 @@ def _piece_key(key: bytes, piece: Any) -> bytes:
 def _ordered(number: int) -> bytes:
     """As many leading 1 bits as bytes, then a 0 bit, then the number."""
     size = number.bit_length() // 7 + 1
-    return ((2**size - 1) << 7 * size | number).to_bytes(size, "big")
+    return (((1 << size) - 1) << 7 * size | number).to_bytes(size, "big")

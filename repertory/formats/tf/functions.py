@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ class Functions(Mapping[str, RawNode]):
         self._version = graph.versions.producer
         self._protos = _by_name(graph.node)
         self._nodes: dict[str, RawNode] = {}
-        self._source = Source(self)
+        self._source = Source(weakref.proxy(self))  # A cycle would keep the whole file in memory.
         self._definitions = {f.signature.name: f for f in graph.library.function}
         self._bodies: dict[FunctionRef, Body] = {}
         self._serials = itertools.count()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def _column(name: str, lines: list[bytes], index: int, dtype: DType, attrs: Attr
         return np.arange(offset, offset + len(lines), dtype=dtype)
     delimiter = attrs.get("delimiter", b"\t")
     parse = bytes if dtype == STRING else float if dtype.kind == "f" else lambda t: int(t) + offset
-    items = []
+    items: list[Any] = []
     for number, line in enumerate(lines, 1):
         breathe()
         try:
