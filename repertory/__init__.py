@@ -18,7 +18,7 @@ from repertory.runtime.opening import open_runtime
 from repertory.runtime.settings import run_options
 
 if TYPE_CHECKING:
-    from repertory import testing
+    from repertory import extend, testing
     from repertory.actors.remote.options import WorkerOptions
     from repertory.actors.remote.ray_cluster import RayCluster
     from repertory.drawing import draw
@@ -38,7 +38,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # These load on first use, so that a program pays only for the parts that it needs.
-_LAZY_MODULES = {"debug": "runtime.debug", "random": "tracer.random", "testing": "testing"}
+_LAZY_MODULES = {
+    "debug": "runtime.debug",
+    "extend": "extend",
+    "random": "tracer.random",
+    "testing": "testing",
+}
 _LAZY_NAMES = {
     "BlockingRuntime": "runtime.blocking",
     "RayCluster": "actors.remote.ray_cluster",
@@ -82,6 +87,7 @@ __all__ = [
     "device",
     "draw",
     "errors",
+    "extend",
     "function",
     "grad",
     "kernel",

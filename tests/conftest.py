@@ -1,6 +1,10 @@
 import logging
+import os
 
 import pytest
+
+# Tests run side by side, and BLAS threads that wait for a busy core slow them down many times over.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 class _Errors(logging.Handler):

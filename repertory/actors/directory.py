@@ -62,7 +62,7 @@ class Pool:
         raise UnavailableError(f"No device of the pool {self.pattern!r} is live")
 
     def __repr__(self) -> str:
-        return f"<Pool {self.pattern!r} of {len(self.devices)} devices>"
+        return f"<Pool {self.pattern!r} devices={len(self.devices)}>"
 
 
 class Directory:

@@ -94,6 +94,10 @@ class Prefetcher:
         except OutOfRangeError:
             raise StopAsyncIteration from None
 
+    def __repr__(self) -> str:
+        state = "closed" if self._is_closed else f"ready={len(self._buffer)}/{self._buffer_size}"
+        return f"<Prefetcher {state}>"
+
     def _take(self) -> Any:
         if self._buffer:
             return self._buffer.popleft()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -33,6 +34,13 @@ def abandoned_if(is_unwanted: Callable[[], bool]) -> Iterator[None]:
             yield
     finally:
         check_at_each_breath(None)
+
+
+async def rest() -> None:
+    """End the threads that compile and run native code. They start again when they are needed."""
+    await compiler.wait_until_ended()
+    if (native := sys.modules.get("repertory.executors.native")) is not None:
+        native.rest()
 
 
 def _finish() -> None:

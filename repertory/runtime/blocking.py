@@ -124,6 +124,9 @@ class BlockingBatcher:
     def statistics(self) -> Any:
         return self._loop.call(self._batcher.statistics)
 
+    def __repr__(self) -> str:
+        return repr(self._batcher).replace("Batcher", "BlockingBatcher", 1)
+
 
 class BlockingRuntime:
     """`Runtime`'s methods, without `await`. Any thread may call them.

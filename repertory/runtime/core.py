@@ -16,6 +16,7 @@ from repertory.actors.handles import Handle, InstantiateOptions
 from repertory.actors.invocation import Invocation
 from repertory.actors.router import Router
 from repertory.errors import CancelledError, FailedPreconditionError, InvalidArgumentError
+from repertory.executors import compiler_thread
 from repertory.graph import trees
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.function_def import FunctionDef
@@ -277,8 +278,8 @@ class Runtime(RuntimeInterface):
         await self.aclose()
 
     def __repr__(self) -> str:
-        state = "closed" if self._refusal else f"{len(self._in_flight)} calls in flight"
-        return f"<Runtime on {len(self.devices)} devices, {state}>"
+        state = "closed" if self._refusal else f"calls_in_flight={len(self._in_flight)}"
+        return f"<Runtime devices={len(self.devices)} {state}>"
 
     def _run_from_outside(self, fn: Any, args: tuple[Any, ...]) -> tuple[Any] | None:
         """For a blocking caller, on its own thread: the result, if it comes quicker than a hop."""
@@ -357,6 +358,9 @@ class Runtime(RuntimeInterface):
         await self._dispatcher.close(self._grace, close_devices=self._parent is None)
         if self._parent is not None:
             self._parent._clones.discard(self)
+        elif all(runtime._refusal for runtime in list(_open_runtimes)):
+            with anyio.move_on_after(self._grace):
+                await compiler_thread.rest()
 
 
 def _is_variable(value: Any) -> bool:

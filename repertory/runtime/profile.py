@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from repertory.actors.invocation import Event
 
 MAX_EVENTS = 1_000_000
+_WIDEST_NAME = 40
 
 
 class _BoundedEvents(list[Event]):
@@ -54,16 +55,20 @@ class Profile:
 
     def table(self, limit: int = 25) -> str:
         rows = self.rows()
-        cells = [("category", "device", "function", "node", "op", "count", "total ms", "mean µs")]
+        cells: list[tuple[str, ...]] = [
+            ("category", "device", "function", "node", "op", "count", "total ms", "mean µs")
+        ]
         for row in rows[:limit]:
-            node = row.name if row.category == "node" else ""
+            node = _tail(row.name) if row.category == "node" else ""
             figures = (
                 row.times,
                 f"{row.seconds * 1e3:.3f}",
                 f"{row.seconds / row.times * 1e6:.1f}",
             )
             device = row.device.replace("/replica:0", "")
-            cells.append((row.category, device, row.function, node, row.op, *map(str, figures)))  # type: ignore[arg-type]
+            cells.append(
+                (row.category, device, _tail(row.function), node, row.op, *map(str, figures))
+            )
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = [
             "  ".join(
@@ -112,6 +117,11 @@ class Profile:
 
     def __repr__(self) -> str:
         return self.table()
+
+
+def _tail(name: str) -> str:
+    """Loaded models have very long names, which differ at their ends."""
+    return name if len(name) <= _WIDEST_NAME else "…" + name[1 - _WIDEST_NAME :]
 
 
 def _label(kind: str, pid: int, tid: int, text: str) -> dict[str, Any]:
