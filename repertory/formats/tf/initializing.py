@@ -117,7 +117,10 @@ class Initializer:
         if node.op == "Const":
             return [node.attrs["value"]]
         if is_handle(node.op):
-            return [self._resources.named_by(node, scope)]
+            resource = self._resources.named_by(node, scope)
+            if inputs:
+                resource.reserve([_tensor(item) for item in inputs])
+            return [resource]
         if node.op in CALLS:
             return self._run(self._functions.body(node.attrs["f"]), inputs, node.attrs["f"].name)
         lacks = {op for item in inputs if isinstance(item, _Lacking) for op in item.ops}

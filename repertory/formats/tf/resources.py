@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from repertory.formats.tf.body import RawNode
 from repertory.graph.op import OPS
@@ -22,7 +22,8 @@ class Resource:
     """`lacks` has the unsupported ops that would have given it its value."""
 
     def __init__(self, node: RawNode) -> None:
-        self.node = node
+        # A dense table's handle has inputs, which matter only to `reserve`.
+        self.node = node._replace(op="MutableHashTableOfTensorsV2") if node.inputs else node
         self.lacks: set[str] = set()
         self.fetch: Callable[[], Tensor] | None = None  # Its value is still in the checkpoint.
         self._cell = Cell(None, name=node.name)
@@ -44,8 +45,9 @@ class Resource:
     def is_initialized(self) -> bool:
         return self.fetch is not None or self._cell.value is not self._blank
 
-    def assign(self, value: Tensor) -> None:
-        self._cell.value, self.fetch = value, None
+    def reserve(self, keys: Sequence[Tensor]) -> None:
+        """Say which keys mark the free buckets in a dense table's checkpoint."""
+        self._cell.value = self._cell.value.reserving(*keys)
 
 
 class Resources:

@@ -117,6 +117,22 @@ def tf2_state(case):
     record_saved_model(case, calls)
 
 
+def tf2_dense_table(case):
+    """Its checkpoint has every bucket, the free ones too."""
+    table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.float32, -1.0, -5, -6, 8)
+    table.insert(np.int64([1, 2, 3]), [0.5, 1.5, 2.5])
+    table.remove(np.int64([2]))
+
+    def swap(keys):
+        before = table.lookup(keys)
+        table.insert(keys, tf.cast(keys, tf.float32))
+        return {"before": before, "size": table.size()}
+
+    serve = signature(swap, keys=(tf.int64, None))
+    tf.saved_model.save(holding(table=table), str(case / "model"), serve)
+    record_saved_model(case, serving(*[{"keys": np.int64([3, 2, 9])}] * 2))
+
+
 def tf2_signatures(case):
     """Beside those that we can run are some that we cannot, or must not."""
 
