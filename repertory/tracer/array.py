@@ -14,13 +14,14 @@ from repertory.errors import UnimplementedError
 from repertory.graph.tensors import Array, DType, TensorSpec, as_dtype, as_tensor
 from repertory.graph.value import Value, ops
 from repertory.tracer.aliasing import Aliased, View
-from repertory.tracer.bytecode import answer_that_goes_on
+from repertory.tracer.bytecode import answer_that_goes_on, is_in_a_call
 from repertory.tracer.operands import Operand, rules
 from repertory.tracer.trace import active_trace, refuse
 from repertory.tracer.user_code import is_library
 
 PYTHON_NUMBERS = (bool, int, float, complex)
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+_MAX_CHECKS = 5000  # A loop that only a raise can end would be traced for ever.
 
 _USE_CONTROL_FLOW = (
     "Python cannot branch on a traced array, whose values are known only when it runs. "
@@ -134,6 +135,9 @@ class TracedArray(Aliased, Operand):
         return rules().indexing.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        frame = sys._getframe(1)
+        if "shuffle" in frame.f_code.co_names and is_in_a_call(frame):  # It would swap views.
+            raise refuse("a traced array cannot be shuffled in place. Use rp.random.permutation")
         rules().indexing.set_item(self, key, value)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
@@ -173,6 +177,10 @@ class TracedArray(Aliased, Operand):
             and set(self.sizes) <= {1}
             and (answer := answer_that_goes_on(frame)) is not None
         ):
+            attempt = active_trace().attempt
+            attempt.checks += 1
+            if attempt.checks > _MAX_CHECKS:
+                raise refuse(_USE_CONTROL_FLOW)
             holds = cast(self, bool).reshape(()) == answer
             op("Assert", holds, [as_tensor("the function's own check on this line")])
             return answer

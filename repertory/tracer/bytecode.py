@@ -126,6 +126,12 @@ def answer_that_goes_on(frame: FrameType) -> bool | None:
     return not jumps_if if _must_raise(code, target) else None
 
 
+def is_in_a_call(frame: FrameType) -> bool:
+    """Whether compiled code stands between this frame and the one above it."""
+    code = _instructions(frame.f_code)
+    return "CALL" in code[bisect.bisect_right(code, frame.f_lasti, key=_OFFSET) - 1].opname
+
+
 def _must_raise(code: Sequence[dis.Instruction], position: int) -> bool:
     resumes_at = 0
     for instruction in code[position:]:

@@ -11,12 +11,11 @@ import array
 import collections
 import contextvars
 import functools
-import inspect
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,9 +25,19 @@ from repertory.graph import trees
 from repertory.tracer.array import TracedArray
 from repertory.tracer.bytecode import Chain, reads_of
 from repertory.tracer.guards import MAX_CHECKED_ITEMS, Found, Guards, is_plain
+from repertory.tracer.reflection import (
+    MISSING,
+    generator_of,
+    holds_escaped,
+    is_library_part,
+    is_own_attribute,
+    item_or_missing,
+    modules_meant_by,
+    refiller,
+    slots_of,
+)
 from repertory.tracer.user_code import OUTPUT_PACKAGES, is_library, is_library_class
 
-_MISSING: Any = object()
 _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, types.MappingProxyType)
 _DATA = (*_SEQUENCES, *_MAPPINGS, set, frozenset, bytearray, array.array, memoryview, np.ndarray)
@@ -66,6 +75,7 @@ class Captures:
         self.names: set[str] = set()
         """Every global and attribute name that the code reads."""
         self.globals: set[str] = set()
+        self.context_vars: list[str] = []
         self.files: set[str] = set()
         self.generators: dict[str, Any] = {}
         """The random generators and the iterators within its reach."""
@@ -90,12 +100,12 @@ class Captures:
         """Put back each value that a traced array has replaced, and say where that was."""
         restored = []
         for get, put, original, path in self._places:
-            if _holds_escaped(get()) and not _holds_escaped(original):
+            if holds_escaped(get()) and not holds_escaped(original):
                 put(original)
                 restored.append(path)
         for namespace, names, path in self._namespaces:
             for name in namespace.keys() - names:
-                if _holds_escaped(namespace[name]):
+                if holds_escaped(namespace[name]):
                     del namespace[name]
                     restored.append(f"{path}.{name}")
         return restored
@@ -110,7 +120,7 @@ class Captures:
                 owner[key], f"{container.code}[{self.guards.source.constant(key)}]", path
             )
             if isinstance(owner, dict | list):
-                get = functools.partial(_item_or_missing, owner, key)
+                get = functools.partial(item_or_missing, owner, key)
                 put = functools.partial(owner.__setitem__, key)
                 self._places.append((get, put, found.value, path))
         return found
@@ -121,7 +131,7 @@ class Captures:
             found = self._fetched[owner.code, ".", name] = self.guards.fetch(
                 getattr(owner.value, name), expression, path or f"{owner.path}.{name}"
             )
-            get = functools.partial(getattr, owner.value, name, _MISSING)
+            get = functools.partial(getattr, owner.value, name, MISSING)
             put = functools.partial(setattr, owner.value, name)
             self._places.append((get, put, found.value, found.path))
         return found
@@ -177,7 +187,7 @@ class Captures:
             if len(items) > MAX_CHECKED_ITEMS or all(map(is_plain, items.values())):
                 guards.same_items(found, found.code + ".values()" * is_mapping, items.values())
                 if isinstance(value, dict | list):
-                    self._places.append((lambda: value, _refill(value), value.copy(), found.path))
+                    self._places.append((lambda: value, refiller(value), value.copy(), found.path))
                 return
         for key, item in items.items():
             if not (is_tally and (is_plain(item) or isinstance(item, np.ndarray))):
@@ -203,7 +213,7 @@ class Captures:
         packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
         if isinstance(value, _INERT) or packages & OUTPUT_PACKAGES:
             return
-        if (generator := _generator_of(value)) is not None:
+        if (generator := generator_of(value)) is not None:
             self.generators[found.path] = generator
         elif kind is types.FunctionType:
             self._visit_function(found)
@@ -216,9 +226,10 @@ class Captures:
             for part in getattr(value, "traced_parts", ()):
                 self._follow(guards.fixed(part, found.path))
         elif isinstance(value, contextvars.ContextVar):
-            default = guards.source.constant(_MISSING)
+            self.context_vars.append(found.path)
+            default = guards.source.constant(MISSING)
             self._follow(
-                guards.fetch(value.get(_MISSING), f"{found.code}.get({default})", found.path)
+                guards.fetch(value.get(MISSING), f"{found.code}.get({default})", found.path)
             )
         elif isinstance(value, threading.local):
             raise InvalidArgumentError(
@@ -264,7 +275,7 @@ class Captures:
         self.names |= reads.attributes | {chain.name for chain in reads.chains}
         self.globals |= {chain.name for chain in reads.chains if chain.is_global}
         for name in reads.imports:
-            for module in _imported(name, function.__globals__):
+            for module in modules_meant_by(name, function.__globals__):
                 self._follow(guards.fixed(module, module.__name__))
         for chain in reads.chains:
             if not chain.is_global:
@@ -299,7 +310,7 @@ class Captures:
         for is_item, key in chain.steps:
             value = found.value
             if is_item and type(value) in (dict, list, tuple):
-                if _item_or_missing(value, key) is _MISSING:
+                if item_or_missing(value, key) is MISSING:
                     break
                 found = self._item(found, key, f"{found.path}[{key!r}]")
             elif is_item:
@@ -313,9 +324,9 @@ class Captures:
                 if is_plain(member) or isinstance(member, _INERT):
                     return
                 found = self.guards.fixed(member, f"{found.path}.{key}")
-                if _is_library_part(member):
+                if is_library_part(member):
                     self._visited |= {(found.code, False), (found.code, True)}
-            elif _is_own_attribute(value, key):
+            elif is_own_attribute(value, key):
                 found = self._attribute(found, key)
             else:
                 break
@@ -324,7 +335,7 @@ class Captures:
     def _watch_attributes(self, watched: _Watched) -> None:
         found = watched.found
         own = getattr(found.value, "__dict__", {})
-        slots = {} if isinstance(found.value, type) else _slots(found.value)
+        slots = {} if isinstance(found.value, type) else slots_of(found.value)
         is_open = self._is_open(found.value)
         for name in [*own, *slots]:
             if not self._may_read(watched, name, is_open):
@@ -383,82 +394,3 @@ class Captures:
         elif absent := frozenset(self._attributes - namespace.value.keys()):
             names = self.guards.source.constant(absent)
             self.guards.fail_if(f"not {names}.isdisjoint({namespace.code})", found.path)
-
-
-def _generator_of(value: Any) -> Any:
-    """The random generator or the built-in iterator that this is, or is a method of."""
-    if isinstance(value, Iterator) and is_library_class(type(value)):
-        return value
-    for candidate in (
-        value,
-        getattr(value, "__self__", None) if inspect.isroutine(value) else None,
-    ):
-        modules = {base.__module__ for base in type(candidate).__mro__}
-        if any(name == "_random" or str(name).startswith("numpy.random.") for name in modules):
-            return candidate
-    return None
-
-
-def _is_library_part(member: Any) -> bool:
-    """Whether this member of a library's module has no state that a function could read."""
-    if type(member) is types.FunctionType:
-        return member is not os.getenv
-    return isinstance(member, type | types.ModuleType)
-
-
-def _is_own_attribute(value: Any, name: str) -> bool:
-    """Whether reading it runs no code."""
-    kind = type(value)
-    if kind is TracedArray or isinstance(value, type | threading.local):
-        return False
-    is_intercepted = any(
-        "__getattribute__" in vars(k) and not is_library_class(k) for k in kind.__mro__
-    )
-    in_class = inspect.getattr_static(kind, name, None)
-    return (
-        name in getattr(value, "__dict__", ())
-        and not hasattr(type(in_class), "__set__")
-        and not is_intercepted
-    )
-
-
-def _slots(instance: Any) -> set[str]:
-    return {
-        name
-        for base in type(instance).__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType and hasattr(instance, name)
-    }
-
-
-def _imported(name: str, namespace: Mapping[str, Any]) -> list[types.ModuleType]:
-    """The modules that an `import` inside a function may mean."""
-    package = namespace.get("__package__") or ""
-    names = [name, name.partition(".")[0]]
-    while package:
-        names.append(f"{package}.{name}".rstrip("."))
-        package = package.rpartition(".")[0]
-    return [sys.modules[candidate] for candidate in names if sys.modules.get(candidate)]
-
-
-def _item_or_missing(container: Any, key: Any) -> Any:
-    if isinstance(container, dict):
-        return container.get(key, _MISSING)
-    is_there = type(key) is int and -len(container) <= key < len(container)
-    return container[key] if is_there else _MISSING
-
-
-def _refill(container: Any) -> Callable[[Any], None]:
-    def put(original: Any) -> None:
-        container.clear()
-        (container.update if isinstance(container, dict) else container.extend)(original)
-
-    return put
-
-
-def _holds_escaped(value: Any) -> bool:
-    try:
-        return any(type(leaf) is TracedArray for leaf in trees.flatten(value)[0])
-    except InvalidArgumentError:  # It contains itself.
-        return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
@@ -85,6 +86,17 @@ class TracedFunction(FunctionObject):
     def __repr__(self) -> str:
         traces = sum(map(len, self._entries.values()))
         return f"<repertory function {self.name}, with {traces} trace{'s' * (traces != 1)}>"
+
+    def __reduce__(self) -> str:
+        """Like a plain function, it is pickled by name."""
+        return getattr(self, "__qualname__", self.name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TracedFunction:
+        """A bound method follows its instance."""
+        copied = copy.deepcopy(self._function, memo)
+        if copied is self._function:
+            return self
+        return TracedFunction(copied, name=self.name, traces_directly=self._traces_directly)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:

@@ -22,7 +22,7 @@ class ConcreteFunction:
     to "" for wherever the function runs. A remote call with a fixed target counts as asking.
     """
 
-    __slots__ = ("__weakref__", "library", "pack", "ref", "routes", "variables")
+    __slots__ = ("__weakref__", "context_vars", "library", "pack", "ref", "routes", "variables")
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class ConcreteFunction:
         self.ref = ref
         self.pack = pack
         self.variables: Mapping[Cell, str] = variables or {}
+        self.context_vars: tuple[str, ...] = ()  # The user's names for those that it reads.
         self.routes: dict[Any, Any] = {}  # The runtimes' own: where it is instantiated.
 
 

@@ -54,6 +54,10 @@ class Kernel(FunctionObject, Declared):
     def __repr__(self) -> str:
         return f"<repertory kernel {self.name}>"
 
+    def __reduce__(self) -> str:
+        """Like a plain function, it is pickled by name."""
+        return getattr(self, "__qualname__", self.name)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_trace() is None:
             return self.function(*args, **kwargs)
@@ -99,14 +103,16 @@ class Kernel(FunctionObject, Declared):
 
 def _address(function: Callable[..., Any], home: str) -> str:
     """Where a worker finds it: by its own name, or else by a name in the module that wrapped it."""
-    own = (getattr(function, "__module__", None), getattr(function, "__qualname__", ""))
+    name = getattr(function, "__qualname__", None) or name_of(function)
+    owners = ["numpy", "scipy.special"] if type(function) is np.ufunc else []
+    own = [(module, name) for module in [getattr(function, "__module__", None), *owners]]
     names = list(getattr(sys.modules.get(home), "__dict__", ()))
     plain = ""
-    for module, qualname in [own, *((home, name) for name in names)]:
+    for module, qualname in [*own, *((home, other) for other in names)]:
         found = None if module == "__main__" else member_of(sys.modules.get(module or ""), qualname)
         if isinstance(found, Kernel) and found.function is function:
             return f"{module}:{qualname}"
-        if found is function and (module, qualname) == own:
+        if found is function and (module, qualname) in own:
             plain = f"{module}:{qualname}"
     if not plain:
         raise NotImplementedError(

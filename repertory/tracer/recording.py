@@ -72,7 +72,7 @@ class Recorder:
             before = self._captures()
             self._is_widened = "type" in before.globals  # Or it would tell a traced array apart.
             return self._record_until_repeated(before)
-        except Exception as exception:
+        except (Exception, SystemExit) as exception:
             error = errors.from_exception(exception)
             if before is not None and (replaced := before.restore()):
                 error = InvalidArgumentError(
@@ -106,6 +106,7 @@ class Recorder:
             if difference is None and changed is None:
                 library, variables = run.attempt.library, run.attempt.variables
                 concrete = ConcreteFunction(library, run.ref, run.results.packer(), variables)
+                concrete.context_vars = tuple(captures.context_vars)
                 return Recorded(concrete, check, self._pinned)
             previous = run
         self._source = difference or ""

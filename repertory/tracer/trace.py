@@ -31,6 +31,7 @@ class Attempt:
     def __init__(self, *, widened: bool = False) -> None:
         self.library = FunctionLibrary()
         self.widened = widened
+        self.checks = 0
         self.widener: Any = None
         self.variables: dict[Cell, str] = {}
         self.scalars: dict[str, int] = {}

@@ -66,6 +66,7 @@ class Widener:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._copies: dict[int, tuple[Any, Any]] = {}  # With the original, so that its id lasts.
+        self._twin_classes: dict[type, Any] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
 
     def widen(self, value: Any, depth: int = 0) -> Any:
@@ -106,7 +107,17 @@ class Widener:
             return self._container(value, depth)
         if (kind is types.ModuleType and not is_library(vars(value))) or routing.has_routes(value):
             return _Namespace(value)
-        return _twin(value) if _can_have_twin(kind) else value
+        if kind is types.SimpleNamespace:
+            return _Namespace(value)
+        return self._twin(value) if _can_have_twin(kind) else value
+
+    def _twin(self, instance: Any) -> Any:
+        """An object with the very same attributes, which it widens as they are read."""
+        if (kind := type(instance)) not in self._twin_classes:
+            self._twin_classes[kind] = _twin_class(kind)
+        twin = object.__new__(self._twin_classes[kind])
+        object.__setattr__(twin, "__dict__", vars(instance))
+        return twin
 
     def _container(self, container: Any, depth: int) -> Any:
         if len(container) > _MAX_ITEMS:
@@ -202,29 +213,15 @@ def _can_have_twin(kind: type) -> bool:
     """Whether all its state is in its `__dict__`, and a subclass of it goes unnoticed."""
     if type(kind) not in (type, abc.ABCMeta) or _IS_TWIN in vars(kind):
         return False
-    return kind is types.SimpleNamespace or (
-        kind.__dictoffset__ != 0
-        and all(
-            base is abc.ABC
-            or not (
-                is_library_class(base)
-                or {"__slots__", "__init_subclass__", "__del__"} & {*vars(base)}
-            )
-            for base in kind.__mro__[:-1]
+    return kind.__dictoffset__ != 0 and all(
+        base is abc.ABC
+        or not (
+            is_library_class(base) or {"__slots__", "__init_subclass__", "__del__"} & {*vars(base)}
         )
+        for base in kind.__mro__[:-1]
     )
 
 
-def _twin(instance: Any) -> Any:
-    """An object with the very same attributes, which it widens as they are read."""
-    if type(instance) is types.SimpleNamespace:
-        return _Namespace(instance)
-    twin = object.__new__(_twin_class(instance.__class__))
-    object.__setattr__(twin, "__dict__", vars(instance))
-    return twin
-
-
-@functools.lru_cache(maxsize=64)
 def _twin_class(kind: Any) -> Any:
     def get(self: Any, name: str) -> Any:
         if name.startswith("__"):

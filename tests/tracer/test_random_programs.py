@@ -80,7 +80,7 @@ def as_function(program):
 def is_sound(program, args):
     try:
         results = plainly(as_function(program), *args)
-    except (ValueError, TypeError, IndexError, OverflowError):
+    except (ValueError, TypeError, IndexError, AttributeError, OverflowError):
         return False
     return all(
         x.size < 500 and x.dtype != "f2" and (abs(x * 1.0) < _LIMIT).all()

@@ -1,6 +1,7 @@
 """What tracing could silently get wrong. Each is right, or an error with the line and a way out."""
 
 import contextvars
+import copy
 import dataclasses
 import datetime
 import gc
@@ -99,6 +100,8 @@ def test_attributes_methods_and_properties(run, as_argument, convert):
         lambda: setattr(Base, "gain", 2),
         lambda: setattr(model, "gain", 3),
         lambda: setattr(Model, "shift", lambda self: 7),
+        lambda: setattr(Model, "total", property(lambda self: 9)),
+        lambda: setattr(Model, "__call__", lambda self, x: convert(x)),
         args=(model, X) if as_argument else (X,),
     )
 
@@ -316,7 +319,7 @@ def test_changing_a_container_argument_is_refused(run):
 def test_intermediates_alias_as_in_numpy(run):
     def function(x):
         h = np.outer(x, x)
-        same, row, turned, copy, picked, element = h, h[1], h.T, h.copy(), h[[1]], h[1, 1]
+        same, row, turned, own, picked, element = h, h[1], h.T, h.copy(), h[[1]], h[1, 1]
         h += 1
         row *= 2
         turned[0, 2:] = [7, 8]
@@ -326,14 +329,14 @@ def test_intermediates_alias_as_in_numpy(run):
         picked[0] = 0
         first, _ = np.split(h, 2)
         first[..., ::2] -= x[:2]
-        np.multiply(copy, 2, out=copy, where=copy > 3)
-        np.put(copy, [0, 5], [9, 8])
+        np.multiply(own, 2, out=own, where=own > 3)
+        np.put(own, [0, 5], [9, 8])
         np.putmask(picked, x > 1, x)
-        np.put_along_axis(copy, np.argmin(h, 1)[:, None], 5, 1)
+        np.put_along_axis(own, np.argmin(h, 1)[:, None], 5, 1)
         np.copyto(same[0], 4, where=x > 1)
         z = h * 1j
         z.real, z.imag[0] = x, 2
-        return z, h, same, row, turned, copy, picked, element, first, h.diagonal()
+        return z, h, same, row, turned, own, picked, element, first, h.diagonal()
 
     check(run, function, X)
 
@@ -457,12 +460,16 @@ def _swallows_the_error(x):
         (lambda x: np.ma.masked_less(X, 1) + x, []),
         (lambda x: x @ np.ones(3), ["(4,)", "(3,)"]),
         (lambda x: x[7], ["out of bounds"]),
-        (lambda x: x[x.argmax() + 1], []),
+        (lambda x: x[x.argmax() + 1], ["4"]),
+        (lambda x: x[x.argsort() - 5], ["-5"]),
         (lambda x: np.linalg.inv(np.outer(x, x)), ["singular"]),
         (lambda x: np.bincount(x.astype(int), minlength=2), ["minlength"]),
+        (lambda x: np.random.default_rng(0).shuffle(np.outer(x, x)), ["rp.random.permutation"]),
+        (lambda x: sys.exit(1), ["SystemExit"]),
         (lambda x: object(), ["Return arrays"]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:you are shuffling")
 def test_errors_name_the_line_and_the_way_out(run, function, phrases):
     with refused("test_traps.py", *phrases):
         run(rp.function(function), X)
@@ -492,6 +499,17 @@ def test_checks_that_only_raise_are_made_on_each_run(run):
     for x, rate, line in ((X * np.nan, 0.5, 3), (-X, 0.5, 4), (X, 2.0, 4), (X, 0.0, 4)):
         with refused("own check", f"<string>:{line}"):
             run(function, x, rate)
+
+
+def test_a_loop_that_only_a_raise_ends_is_refused(run, monkeypatch):
+    def function(x):
+        while True:
+            if (x := x + 1).sum() > 99:
+                raise StopIteration
+
+    monkeypatch.setattr("repertory.tracer.array._MAX_CHECKS", 10)
+    with refused("rp.while_loop"):
+        run(rp.function(function), X)
 
 
 def test_types_are_seen_as_they_would_be(run):
@@ -537,6 +555,22 @@ def test_a_redefined_function_is_a_new_one_and_the_old_one_goes(runtime):
         gone.append(weakref.ref(model))
     gc.collect()
     assert [reference() for reference in gone] == [None, None, model]
+
+
+class Layer:
+    def __init__(self):
+        self.w, self.forward = X.copy(), rp.function(self.plain)
+
+    def plain(self, x):
+        return x * self.w
+
+
+def test_a_copy_of_a_model_uses_its_own_weights(run):
+    layer = Layer()
+    run(layer.forward, X)
+    other = copy.deepcopy(layer)
+    other.w[:] = 2
+    assert_same([run(layer.forward, X), run(other.forward, X)], [X * X, 2 * X])
 
 
 def test_a_long_chain_needs_no_recursion(run):

@@ -238,7 +238,7 @@ def wrapped(indices: TracedArray, size: Like) -> TracedArray:
     """TensorFlow refuses negative indices. One that is out of range stays so."""
     if _is_never_negative(indices.as_value()):
         return indices
-    return traced(np.where(indices < 0, indices + size, indices))
+    return traced(np.where((indices < 0) & (indices >= -size), indices + size, indices))
 
 
 def _is_never_negative(value: Value) -> bool:

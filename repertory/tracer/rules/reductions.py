@@ -190,9 +190,11 @@ def mean(
     return cast(np.sum(x, axis, x.dtype, keepdims=keepdims, where=where) / count, x.dtype)
 
 
-@rule("count_nonzero")
+@rule("count_nonzero", keeps_aliases=True)
 def count_nonzero(a: Like, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return np.sum(cast(a, bool), axis, keepdims=keepdims)
+    count = np.sum(cast(a, bool), axis, keepdims=keepdims)
+    is_python_int = axis is None and not keepdims and type(np.count_nonzero(0)) is int
+    return count.item() if is_python_int else count  # It is one before NumPy 2.3.
 
 
 @rule("ptp")
