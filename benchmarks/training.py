@@ -1,10 +1,11 @@
 """One SGD step of the digits MLP at batch 64, against tf.function and jax.jit, all awaited.
 
 Each contender keeps its weights where it likes; a batch goes in and the loss comes out as NumPy.
-Also how the time to trace and optimise a function grows with its size.
+Also larger models against jax.jit, and how the time to trace and optimise grows with size.
 """
 
 import argparse
+import functools
 import os
 import statistics
 import time
@@ -14,6 +15,7 @@ import numpy as np
 import repertory as rp
 from benchmarks import harness, workloads
 from benchmarks.harness import against, duration
+from benchmarks.learners import LEARNERS, adam
 from repertory.graph.instantiate import instantiate
 from repertory.graph.linking import link
 from repertory.graph.passes import specialize
@@ -50,9 +52,9 @@ def our_step():
 def jax_step():
     import jax
 
-    weights = [jax.numpy.asarray(array) for array in WEIGHTS]
+    weights = [jax.numpy.array(array) for array in WEIGHTS]
 
-    @jax.jit
+    @functools.partial(jax.jit, donate_argnums=0)
     def update(weights, x, labels):
         loss, gradients = jax.value_and_grad(cross_entropy, 1)(jax.numpy, weights, x, labels)
         return loss, [w - RATE * g for w, g in zip(weights, gradients, strict=True)]
@@ -82,37 +84,89 @@ def tensorflow_step(xla):
     return lambda x, labels: update(x, labels).numpy()
 
 
-def chain(size):
-    """A function of about `size` nodes, each depending on the one before."""
+def our_adam_step(loss, weights):
+    slots = [[rp.Variable(array) for array in (w, 0 * w, 0 * w)] for w in weights]
 
+    def repeat(count, step, state):
+        return rp.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, step(*s)), (0, state))[1]
+
+    @rp.function
+    def step(*batch):
+        function = functools.partial(loss, np, repeat)
+        value, gradients = rp.value_and_grad(function)([slot[0] for slot in slots], *batch)
+        for slot, gradient in zip(slots, gradients, strict=True):
+            updated = adam(np, *(variable.read() for variable in slot), gradient)
+            for variable, array in zip(slot, updated, strict=True):
+                variable.assign(array)
+        return value
+
+    return step
+
+
+def jax_adam_step(loss, weights):
+    import jax
+
+    slots = [[jax.numpy.array(array) for array in (w, 0 * w, 0 * w)] for w in weights]
+    function = functools.partial(loss, jax.numpy, functools.partial(jax.lax.fori_loop, 0))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(slots, batch):
+        value, gradients = jax.value_and_grad(function)([slot[0] for slot in slots], *batch)
+        pairs = zip(slots, gradients, strict=True)
+        return value, [list(adam(jax.numpy, *slot, gradient)) for slot, gradient in pairs]
+
+    def step(*batch):
+        value, slots[:] = update(slots, batch)
+        return np.asarray(value)
+
+    return step
+
+
+async def measure_larger():
+    harness.print_header("Adam step, asyncio", "Ours", "jax.jit", "Lead")
+    async with rp.open_runtime() as runtime:
+        for name, (loss, weights, batch) in LEARNERS.items():
+            step, peer = our_adam_step(loss, weights), jax_adam_step(loss, weights)
+            with rp.run_options(compile_first=True):
+                losses = [await runtime.run(step, *batch) for _ in range(5)]
+            harness.require_agreement(name, [peer(*batch) for _ in range(5)], losses)
+            contenders = {
+                "ours": functools.partial(runtime.run, step, *batch),
+                "jax": harness.through_threads("asyncio", peer, *batch),
+            }
+            ours, theirs = (await harness.race(contenders)).values()
+            harness.print_row(name, duration(ours), duration(theirs), against(theirs / ours, None))
+
+
+def chain(links):
     def function(x):
         y = x
-        for number in range(size // 5):
+        for number in range(links):
             y = np.tanh(y * x + (number + 0.5)) - y
         return y.sum()
 
     return function
 
 
-def seconds_to_prepare(transform, size):
+def prepare(transform, links):
     """From Python code to the optimised graph that the compiler is given."""
-    began = time.perf_counter()
-    concrete, _ = transform(chain(size)).resolve((workloads.floats(8),), {})
+    concrete, _ = transform(chain(links)).resolve((workloads.floats(8),), {})
     graph = link(instantiate(concrete.library, concrete.ref), concrete.library)
-    specialize(graph, graph.input_specs, lower=True)
-    return time.perf_counter() - began
+    return specialize(graph, graph.input_specs, lower=True)
 
 
-def measure_scaling(rounds=5):
+def measure_scaling(rounds=7):
     """A round handles as many nodes of each size, so both pay for their garbage collections."""
     harness.print_header("Traced and optimised", "1,000 nodes", "10,000 nodes", "Growth")
-    for name, transform in (("A function", rp.function), ("Its gradient", rp.grad)):
-        seconds_to_prepare(transform, 10)
-        small, large = [], []
-        for _ in range(rounds):
-            small.append(statistics.mean(seconds_to_prepare(transform, 1000) for _ in range(10)))
-            large.append(seconds_to_prepare(transform, 10_000))
-        small, large = statistics.median(small), statistics.median(large)
+    for name, transform in (("A function", rp.function), ("A gradient", rp.grad)):
+        links = round(1000 / (len(prepare(transform, 100).nodes) / 100))  # For 1,000 nodes.
+        samples = {1: [], 10: []}
+        for scale in [1, 10] * rounds:
+            began = time.perf_counter()
+            for _ in range(10 // scale):
+                prepare(transform, scale * links)
+            samples[scale].append((time.perf_counter() - began) / (10 // scale))
+        small, large = map(statistics.median, samples.values())
         verdict = "" if large / small <= MAX_GROWTH else ", MISSED"
         growth = f"{large / small:.1f}x (target at most {MAX_GROWTH}x{verdict})"
         harness.print_row(name, duration(small), duration(large), growth)
@@ -142,16 +196,18 @@ async def measure(loop):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", choices=["step", "scaling"])
+    parser.add_argument("only", nargs="?", choices=["scaling", "step", "larger"])
     only = parser.parse_args().only
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     print(harness.machine())
-    if only != "step":
+    if only in (None, "scaling"):
         measure_scaling()
-    if only != "scaling":
+    if only in (None, "step"):
         harness.print_header("Loop", "Ours", *TARGETS)
         for loop in harness.LOOPS:
             harness.run_on(loop, measure, loop)
+    if only in (None, "larger"):
+        harness.run_on("asyncio", measure_larger)
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ class AttrDef(NamedTuple):
 
     def check(self, value: Any) -> Any:
         """Return `value` in this kind's own form, or raise."""
-        if _KINDS.get(type(value)) == self.kind and self.allowed is self.minimum is None:
+        if _KINDS.get(type(value)) == self.kind and self.allowed is None and self.minimum is None:
             return value
         is_list = self.kind.startswith("list(")
         if is_list and type(value) is not tuple:

@@ -285,7 +285,7 @@ class Builder:
         if array.nbytes > MAX_FOLDED_BYTES or 0 in array.squeeze().strides:
             return False
         self._folded_bytes += array.nbytes
-        return self._folded_bytes <= _FOLDING_BUDGET
+        return bool(self._folded_bytes <= _FOLDING_BUDGET)
 
     def _evaluate(self, op: Op, inputs: Sequence[Value]) -> list[Array] | None:
         """An error here is ignored: it shows if the node ever runs."""

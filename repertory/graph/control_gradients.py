@@ -153,7 +153,7 @@ def record_call(
     """
     target = inputs[:1] if node.kind == "RemoteCall" else []
     arguments = inputs[len(target) :]
-    function = node.attrs["f"] if target else callee_of(node)
+    function: Any = node.attrs["f"] if target else callee_of(node)
     shared = range(len(arguments)) if body is None else body.shared
 
     def call(half: str, operands: list[Value], dtypes: Sequence[Any], name: str) -> list[Value]:

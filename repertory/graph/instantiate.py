@@ -35,7 +35,9 @@ def instantiate(library: FunctionLibrary, ref: FunctionRef) -> Graph:
     if ref.name == SYMBOLIC_GRADIENT:
         from repertory.graph.gradient import instantiate_gradient  # It instantiates in turn.
 
-        return instantiate_gradient(library, ref.attrs)
+        if ref not in (derived := library.derived):
+            derived[ref] = instantiate_gradient(library, ref.attrs)
+        return derived[ref]
     function = library[ref.name]
     try:
         return _Instantiation(library, function, ref.attrs).build()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from repertory.errors import InvalidArgumentError, NotFoundError
 from repertory.graph.attrs import SYMBOLIC_GRADIENT, FunctionRef, require_text
 from repertory.graph.function_def import FunctionDef, referenced_names
+from repertory.graph.graph import Graph
 from repertory.graph.op import OPS
 
 _tokens = itertools.count()
@@ -24,6 +25,8 @@ class FunctionLibrary:
         self._functions: dict[str, FunctionDef] = {}
         self._gradients: dict[str, str] = {}
         self._stateful: dict[tuple[int, str], bool] = {}
+        self.derived: dict[FunctionRef, Graph] = {}
+        """The gradients that have been worked out from it since the last edit."""
         for function in [functions] if isinstance(functions, FunctionDef) else functions:
             self.add(function)
         for name, gradient in (gradients or {}).items():
@@ -184,6 +187,7 @@ class FunctionLibrary:
     def _edited(self) -> None:
         self.version += 1
         self._stateful = {}
+        self.derived = {}
 
     @staticmethod
     def _check_type(function: FunctionDef) -> None:

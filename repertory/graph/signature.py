@@ -44,7 +44,7 @@ class ArgDef(NamedTuple):
             raise InvalidArgumentError(
                 f"Argument {self.name!r} may list at most {MAX_LIST_LENGTH} tensors, not {count}"
             )
-        return (dtype,) * count  # type: ignore[no-any-return]
+        return (dtype,) * count
 
     def __str__(self) -> str:
         if self.type_list_attr:
