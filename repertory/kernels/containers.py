@@ -47,8 +47,23 @@ def is_complete(shape: Shape) -> bool:
     return shape is not None and None not in shape
 
 
-def rows_of(tensor: Array) -> list[Array]:
-    if not tensor.ndim:
+class VariantVector(Variant):
+    """The one kind of variant that is not a scalar."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: Iterable[Variant]) -> None:
+        self.items = tuple(items)
+
+    @property
+    def shape(self) -> tuple[int]:  # type: ignore[override]
+        return (len(self.items),)
+
+
+def rows_of(tensor: Tensor) -> list[Tensor]:
+    if type(tensor) is VariantVector:
+        return list(tensor.items)
+    if not tensor.shape:
         raise InvalidArgumentError("A scalar has no rows to make a list of")
     if tensor.ndim == 1 and tensor.dtype == STRING:  # Iterating would give bare `bytes`.
         return [tensor[row, ...] for row in range(len(tensor))]
@@ -195,13 +210,15 @@ class TensorList(Variant):
         return self._with(self.without(cut)._items, size)
 
     def stack(self, hint: Shape, indices: Sequence[int] | None = None) -> Array:
-        if self.element_dtype in (VARIANT, RESOURCE):
-            raise InvalidArgumentError("Only a list of arrays can be stacked")
         if indices is None:
             count, entries = self.size, self.entries()
         else:
             found = enumerate(map(self.find, indices))
             count, entries = len(indices), [entry for entry in found if entry[1] is not None]
+        if self.element_dtype in (VARIANT, RESOURCE):
+            if self.element_dtype == RESOURCE or len(entries) < count:
+                raise InvalidArgumentError("Cannot stack resources, or variants that were not set")
+            return VariantVector(item for _, item in entries)
         for shape in {item.shape for _, item in entries}:
             hint = merge_shapes(hint, shape)
         shape = self.item_shape(hint)

@@ -24,6 +24,7 @@ from repertory.kernels.linalg import (
     adjoint,
     matrix_shape,
     triangle,
+    without_infinities,
 )
 from repertory.kernels.matmul import batch_matmul
 
@@ -167,14 +168,12 @@ class Svd(Lapack):
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> tuple[Array, Array, Array]:
         matrix_shape(x, square=False)
+        x, spoilt = without_infinities(x)
         if not self.compute_uv:
-            return (
-                np.linalg.svdvals(x).astype(x.dtype),
-                np.zeros((), x.dtype),
-                np.zeros((), x.dtype),
-            )
+            unused = np.zeros((), x.dtype)
+            return np.linalg.svdvals(x) + spoilt[..., 0], unused, unused.copy()
         u, s, vh = np.linalg.svd(x, self.full_matrices)
-        return s.astype(x.dtype), u, vh.conj().mT
+        return s + spoilt[..., 0], u + spoilt, vh.conj().mT + spoilt
 
     def gradient(self, dys: list[Value], ys: list[Value], x: Value) -> tuple[Value]:
         s, u, v = ys if self.compute_uv else ops.Svd(x)

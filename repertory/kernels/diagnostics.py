@@ -1,10 +1,13 @@
-"""Assertions and printing. What a graph prints goes to the `repertory` logger, never to a file."""
+"""Assertions, the time, and printing. What a graph prints goes to the `repertory` logger."""
 
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
@@ -78,6 +81,17 @@ class Print(_Effect):
 
     def gradient(self, dy: Value, y: Value, x: Value, data: list[Value]) -> tuple[Value]:
         return (dy,)
+
+
+@register("Timestamp", "-> ts: double")
+class Timestamp(_Effect):
+    differentiable = False
+
+    def infer(self) -> tuple[()]:
+        return ()
+
+    def kernel(self, xp: ArrayNamespace) -> Array:
+        return np.float64(time.time())
 
 
 @register("PrintV2", "input: string ->")

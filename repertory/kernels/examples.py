@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,10 @@ from repertory.graph.tensors import (
     dtype_name,
 )
 from repertory.kernels._schema import message_classes
-from repertory.kernels.ragged import positions_in_rows, sparse_rows, splits_of
+from repertory.kernels.ragged import by_part, positions_in_rows, sparse_rows, splits_of
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.kernels.strings import StringOp, items_of
+from repertory.mailbox.breathing import breathe
 
 # The features are a map, read here as a list because a key need not be valid UTF-8.
 _SCHEMA = """
@@ -36,8 +37,12 @@ message Feature { oneof kind { BytesList string = 1; FloatList float = 2; Int64L
 message Entry { bytes key = 1; Feature value = 2; }
 message Features { repeated Entry feature = 1; }
 message Example { Features features = 1; }
+message Steps { repeated Feature feature = 1; }
+message StepsEntry { bytes key = 1; Steps value = 2; }
+message FeatureLists { repeated StepsEntry entry = 1; }
+message SequenceExample { Features context = 1; FeatureLists lists = 2; }
 """
-_DTYPES = {FLOAT32, INT64, STRING}
+FEATURE_DTYPES = {FLOAT32, INT64, STRING}
 _OUTPUTS = (
     "sparse_indices: {0} * int64, sparse_values: *sparse_types, sparse_shapes: {0} * int64, "
     "dense_values: *Tdense"
@@ -45,43 +50,57 @@ _OUTPUTS = (
 
 
 @functools.cache
-def example_class() -> Any:
-    return message_classes("repertory.examples", _SCHEMA).Example
+def messages() -> Any:
+    return message_classes("repertory.examples", _SCHEMA)
 
 
-class _Batch:
-    """Parsed examples. A lone one gives tensors that have no batch axis."""
+def parse_messages(serialized: Array, kind: str) -> list[Any]:
+    from google.protobuf.message import DecodeError
 
-    def __init__(self, serialized: Array) -> None:
-        from google.protobuf.message import DecodeError
-
-        if serialized.ndim > 1:
+    if serialized.ndim > 1:
+        raise InvalidArgumentError(
+            f"Expected serialized to be a scalar or a vector, got shape {serialized.shape}"
+        )
+    parse, parsed = getattr(messages(), kind).FromString, []
+    for text in items_of(serialized):
+        try:
+            parsed.append(parse(text))
+        except DecodeError:
             raise InvalidArgumentError(
-                f"Expected serialized to be a scalar or a vector, got shape {serialized.shape}"
-            )
-        self.shape = serialized.shape
-        self.examples: list[dict[bytes, Any]] = []
-        parse = example_class().FromString
-        for text in items_of(serialized):
-            try:
-                entries = parse(text).features.feature
-            except DecodeError:
-                raise InvalidArgumentError(
-                    f"Could not parse example input, value: {text!r:.60}. Pass the bytes of a "
-                    "serialised tf.train.Example."
-                ) from None
-            self.examples.append({entry.key: entry.value for entry in entries})
+                f"Could not parse example input, value: {text!r:.60}. Pass the bytes of a "
+                f"serialised tf.train.{kind}."
+            ) from None
+    return parsed
+
+
+def by_key(entries: Any) -> dict[bytes, Any]:
+    breathe()
+    return {entry.key: entry.value for entry in entries}
+
+
+class Batch:
+    """The features of some examples. A lone example gives tensors that have no batch axis."""
+
+    def __init__(self, examples: list[dict[bytes, Any]], shape: tuple[int, ...]) -> None:
+        self.examples, self.shape = examples, shape
+
+    @classmethod
+    def of(cls, serialized: Array) -> Batch:
+        parsed = parse_messages(serialized, "Example")
+        return cls([by_key(example.features.feature) for example in parsed], serialized.shape)
 
     def rows(self, key: bytes, dtype: DType) -> list[Any]:
         """Each example's values for a key, or None where it has none."""
         wanted, rows = dtype_name(dtype), []
         for example in self.examples:
-            kind = example[key].WhichOneof("kind") if key in example else None
+            feature = example.get(key)
+            kind = None if feature is None else feature.WhichOneof("kind")
             if kind not in (wanted, None):
                 raise InvalidArgumentError(
                     f"Feature {key!r} holds {kind}, but {wanted} is expected"
                 )
-            rows.append(kind and getattr(example[key], kind).value)
+            rows.append(kind and getattr(feature, kind).value[:])
+        breathe()
         return rows
 
     def ragged(self, key: bytes, dtype: DType) -> tuple[Array, list[int]]:
@@ -92,6 +111,18 @@ class _Batch:
         values, lengths = self.ragged(key, dtype)
         indices, shape = sparse_rows(lengths)
         return (indices, values, shape) if self.shape else (indices[:, 1:], values, shape[1:])
+
+    def tensors(
+        self, sparse: Iterable[Any], dense: Iterable[Any], ragged: Iterable[Any] = ()
+    ) -> list[Array]:
+        """Each argument lists those of the method of its name; `ragged` adds the splits' dtype."""
+        results = by_part(itertools.starmap(self.sparse, sparse))
+        results += itertools.starmap(self.dense, dense)
+        pairs = []
+        for key, dtype, split_dtype in ragged:
+            values, lengths = self.ragged(key, dtype)
+            pairs.append((values, splits_of(lengths, split_dtype)[: None if self.shape else 0]))
+        return results + by_part(pairs)
 
     def dense(self, key: bytes, shape: Any, default: Array) -> Array:
         if shape is None or None in shape[1:]:
@@ -132,17 +163,11 @@ class _Parse(StringOp):
     data_dependent = True
 
     def parse(
-        self,
-        batch: _Batch,
-        sparse_keys: Sequence[bytes],
-        dense_keys: Sequence[bytes],
-        defaults: Any,
+        self, serialized: Array, sparse_keys: Any, dense_keys: Any, defaults: Any, ragged: Any = ()
     ) -> list[Array]:
-        sparse = [batch.sparse(*pair) for pair in zip(sparse_keys, self.sparse_types, strict=True)]
-        dense = [
-            batch.dense(*each) for each in zip(dense_keys, self.dense_shapes, defaults, strict=True)
-        ]
-        return [*itertools.chain(*zip(*sparse, strict=True)), *dense]
+        sparse = zip(sparse_keys, self.sparse_types, strict=True)
+        dense = zip(dense_keys, self.dense_shapes, defaults, strict=True)
+        return Batch.of(serialized).tensors(sparse, dense, ragged)
 
     def shapes(self, batch: tuple[int, ...]) -> list[Shape]:
         """Those of the dense outputs are known, which keeps what follows them static."""
@@ -158,14 +183,14 @@ class _Parse(StringOp):
     "ParseExample",
     "serialized: string, names: string, sparse_keys: Nsparse * string, "
     f"dense_keys: Ndense * string, dense_defaults: *Tdense -> {_OUTPUTS.format('Nsparse')}",
-    sparse_types=_DTYPES,
-    Tdense=_DTYPES,
+    sparse_types=FEATURE_DTYPES,
+    Tdense=FEATURE_DTYPES,
 )
 class ParseExample(_Parse):
     def kernel(self, xp: ArrayNamespace, serialized: Array, names: Array, *lists: Any) -> Any:
         match_shapes("ParseExample", "n", serialized)
         sparse_keys, dense_keys = ([key.item() for key in keys] for keys in lists[:2])
-        return self.parse(_Batch(serialized), sparse_keys, dense_keys, lists[2])
+        return self.parse(serialized, sparse_keys, dense_keys, lists[2])
 
 
 @register(
@@ -173,9 +198,9 @@ class ParseExample(_Parse):
     "serialized: string, names: string, sparse_keys: string, dense_keys: string, "
     f"ragged_keys: string, dense_defaults: *Tdense -> {_OUTPUTS.format('num_sparse')}, "
     "ragged_values: *ragged_value_types, ragged_row_splits: *ragged_split_types",
-    sparse_types=_DTYPES,
-    Tdense=_DTYPES,
-    ragged_value_types=_DTYPES,
+    sparse_types=FEATURE_DTYPES,
+    Tdense=FEATURE_DTYPES,
+    ragged_value_types=FEATURE_DTYPES,
 )
 class ParseExampleV2(_Parse):
     ragged_value_types: tuple[DType, ...]
@@ -183,23 +208,15 @@ class ParseExampleV2(_Parse):
 
     def kernel(self, xp: ArrayNamespace, serialized: Array, names: Array, *inputs: Any) -> Any:
         sparse_keys, dense_keys, ragged_keys = (keys.ravel().tolist() for keys in inputs[:3])
-        batch = _Batch(serialized)
-        results = self.parse(batch, sparse_keys, dense_keys, inputs[3])
-        splits = []
-        for key, dtype, split_dtype in zip(
-            ragged_keys, self.ragged_value_types, self.ragged_split_types, strict=True
-        ):
-            values, lengths = batch.ragged(key, dtype)
-            results.append(values)
-            splits.append(splits_of(lengths, split_dtype)[: None if batch.shape else 0])
-        return results + splits
+        ragged = zip(ragged_keys, self.ragged_value_types, self.ragged_split_types, strict=True)
+        return self.parse(serialized, sparse_keys, dense_keys, inputs[3], ragged)
 
 
 @register(
     "ParseSingleExample",
     f"serialized: string, dense_defaults: *Tdense -> {_OUTPUTS.format('num_sparse')}",
-    sparse_types=_DTYPES,
-    Tdense=_DTYPES,
+    sparse_types=FEATURE_DTYPES,
+    Tdense=FEATURE_DTYPES,
 )
 class ParseSingleExample(_Parse):
     sparse_keys: tuple[bytes, ...]
@@ -207,4 +224,4 @@ class ParseSingleExample(_Parse):
 
     def kernel(self, xp: ArrayNamespace, serialized: Array, defaults: Any) -> Any:
         match_shapes("ParseSingleExample", "", serialized)
-        return self.parse(_Batch(serialized), self.sparse_keys, self.dense_keys, defaults)
+        return self.parse(serialized, self.sparse_keys, self.dense_keys, defaults)

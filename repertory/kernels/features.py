@@ -1,126 +1,169 @@
-"""Crossing categorical features, and decoding sequences of class scores."""
+"""Crossing categorical features: for each row, every way to take one from each column."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import register
-from repertory.graph.tensors import FLOAT32, FLOATING, INT64, STRING, Array, ArrayNamespace, DType
-from repertory.kernels.ragged import sparse_rows
+from repertory.graph.tensors import INDEX, INT64, STRING, Array, ArrayNamespace, string_array
+from repertory.kernels.hashing import MASK, chain_fingerprints, fast_hash, hashes_of, keyed_hash
+from repertory.kernels.layout import read_scalar, read_vector
+from repertory.kernels.ragged import check_splits, positions_in_rows, sparse_rows, splits_of
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.kernels.strings import StringOp, items_of
-from repertory.mailbox.breathing import breathe
+
+MAX_CROSSES = 2**31
 
 _COLUMNS = (
     "indices: N * int64, values: *sparse_types, shapes: N * int64, dense_inputs: *dense_types"
 )
 _CROSSES = "output_indices: int64, output_values: {}, output_shape: int64"
 _DTYPES = {INT64, STRING}
-_MULTIPLIER = 0xC6A4A7935BD1E995
-_MASK = 2**64 - 1
+_COLUMN_TYPES = {"sparse_types": _DTYPES, "dense_types": _DTYPES}
 
 
-def _scramble(number: int) -> int:
-    product = number * _MULTIPLIER & _MASK
-    return product ^ (product >> 47)
+class _Column(NamedTuple):
+    values: Array
+    splits: Array
 
 
-def _chain_fingerprints(first: int, second: int) -> int:
-    """TensorFlow's own way to combine two fingerprints, which is no part of FarmHash."""
-    return _scramble(_scramble(first ^ _MULTIPLIER ^ (_scramble(second) * _MULTIPLIER)))
+def _sparse_column(indices: Array, values: Array, shape: Array) -> _Column:
+    match_shapes("A sparse column", "n2,n,2", indices, values, shape)
+    rows, count = indices[:, 0], shape[0]
+    if (np.diff(rows, prepend=0, append=count - 1) < 0).any() and (rows.size or count < 0):
+        raise InvalidArgumentError(f"The rows of a sparse column must ascend in [0, {count})")
+    return _Column(values, splits_of(np.bincount(rows, minlength=count)))
 
 
-@register(
-    "SparseCross",
-    f"{_COLUMNS} -> {_CROSSES.format('out_type')}",
-    sparse_types=_DTYPES,
-    dense_types=_DTYPES,
-    out_type=_DTYPES,
-)
-@register(
-    "SparseCrossV2",
-    f"{_COLUMNS}, sep: string -> {_CROSSES.format('string')}",
-    sparse_types=_DTYPES,
-    dense_types=_DTYPES,
-)
-class SparseCross(StringOp):
-    """For each row, every way to take one feature from each column, joined or hashed."""
+def _dense_column(matrix: Array) -> _Column:
+    sizes = match_shapes("A dense column", "nk", matrix)
+    return _Column(matrix.reshape(-1), np.arange(sizes["n"] + 1) * sizes["k"])
 
+
+def _ragged_column(values: Array, splits: Array) -> _Column:
+    check_splits(splits, match_shapes("A ragged column", "n", values)["n"])
+    return _Column(values, splits.astype(INT64))
+
+
+def _cross(columns: Sequence[_Column]) -> tuple[list[Array], Array]:
+    """The features that each cross takes from each column, and the crosses in each row."""
+    if len(counts := {len(column.splits) - 1 for column in columns}) != 1:
+        raise InvalidArgumentError(f"The columns need one batch size, not {sorted(counts)}")
+    widths = np.array([np.diff(column.splits) for column in columns])
+    if widths.prod(axis=0, dtype=np.float64).sum() > MAX_CROSSES:
+        raise InvalidArgumentError(f"These columns would give over {MAX_CROSSES} crosses")
+    lengths = widths.prod(axis=0)
+    rows, numbers = positions_in_rows(lengths)
+    chosen = []
+    for column, width in zip(columns[::-1], widths[::-1], strict=True):
+        numbers, place = np.divmod(numbers, width[rows])
+        chosen.append(column.values[column.splits[rows] + place])
+    return chosen[::-1], lengths
+
+
+def _joined(columns: Sequence[_Column], separator: bytes) -> tuple[Array, Array]:
+    def texts(values: Array) -> Array:
+        return (
+            values if values.dtype == STRING else string_array(b"%d" % n for n in items_of(values))
+        )
+
+    chosen, lengths = _cross([_Column(texts(values), splits) for values, splits in columns])
+    return string_array(map(separator.join, zip(*map(items_of, chosen), strict=True))), lengths
+
+
+def _hashed(
+    columns: Sequence[_Column], function: Callable[[bytes], int], buckets: int, *start: int
+) -> tuple[Array, Array]:
+    """An integer feature is its own hash."""
+
+    def hashes(values: Array) -> Array:
+        return hashes_of(values, function) if values.dtype == STRING else values.astype(np.uint64)
+
+    chosen, lengths = _cross([_Column(hashes(values), splits) for values, splits in columns])
+    chained = functools.reduce(chain_fingerprints, chosen, *start)
+    return (chained % np.uint64(buckets if buckets > 0 else 2**63 - 1)).astype(INT64), lengths
+
+
+class _Cross(StringOp):
     hashed_output: bool = False
     num_buckets: int = 0
     hash_key: int = 0
     data_dependent = True
 
-    def _features(self, tensor: Array) -> list[Any]:
-        from farmhash import fingerprint64
-
-        items = items_of(tensor)
+    def combine(self, columns: Sequence[_Column], separator: bytes = b"_X_") -> tuple[Array, Array]:
         if self.hashed_output:
-            return list(map(fingerprint64, items) if tensor.dtype == STRING else items)
-        return list(items) if tensor.dtype == STRING else [b"%d" % item for item in items]
+            return _hashed(columns, fast_hash(), self.num_buckets, self.hash_key & MASK)
+        return _joined(columns, separator)
 
-    def _column(self, rows: Array, values: Array, count: int) -> list[list[Any]]:
-        if (np.diff(rows, prepend=0) < 0).any() or (rows >= count).any():
-            raise InvalidArgumentError(f"The rows of a sparse column must ascend in [0, {count})")
-        features = self._features(values)
-        splits = np.searchsorted(rows, np.arange(count + 1)).tolist()
-        return [features[start:end] for start, end in itertools.pairwise(splits)]
 
-    def _hash(self, features: tuple[int, ...]) -> int:
-        chained = functools.reduce(_chain_fingerprints, features, self.hash_key & _MASK)
-        return chained % (self.num_buckets or 2**63 - 1)
-
-    def kernel(self, xp: ArrayNamespace, *inputs: Any) -> list[Array]:
-        indices, values, shapes, dense, *separator = inputs
-        for parts in zip(indices, values, shapes, strict=True):
-            match_shapes("SparseCross", "n2,n,2", *parts)
-        counts = {int(shape[0]) for shape in shapes}
-        counts |= {match_shapes("SparseCross", "nk", matrix)["n"] for matrix in dense}
-        if len(counts) != 1:
-            raise InvalidArgumentError(f"The columns need one batch size, not {sorted(counts)}")
-        count = counts.pop()
-        columns = [self._column(i[:, 0], v, count) for i, v in zip(indices, values, strict=True)]
-        columns += [self._column(np.indices(m.shape)[0].ravel(), m, count) for m in dense]
-        join = (separator[0].item() if separator else b"_X_").join
-        crosses, lengths = [], [0] * count
-        for row, features in enumerate(zip(*columns, strict=True)):
-            for choice in itertools.product(*features):
-                breathe()
-                crosses.append(self._hash(choice) if self.hashed_output else join(choice))
-                lengths[row] += 1
-        positions, shape = sparse_rows(lengths)
-        return [positions, np.fromiter(crosses, self.output_dtypes[1]), shape]
+def _as_sparse(crosses: Array, lengths: Array) -> list[Array]:
+    indices, shape = sparse_rows(lengths)
+    return [indices, crosses, shape]
 
 
 @register(
-    "CTCGreedyDecoder",
-    "inputs: T, sequence_length: int32 -> "
-    "decoded_indices: int64, decoded_values: int64, decoded_shape: int64, log_probability: T",
-    T=FLOATING,
+    "SparseCross", f"{_COLUMNS} -> {_CROSSES.format('out_type')}", out_type=_DTYPES, **_COLUMN_TYPES
 )
-class GreedyDecoder(StringOp):
-    T: DType = FLOAT32
-    merge_repeated: bool = False
-    blank_index: int = -1
+@register(
+    "SparseCrossV2", f"{_COLUMNS}, sep: string -> {_CROSSES.format('string')}", **_COLUMN_TYPES
+)
+class SparseCross(_Cross):
+    def kernel(self, xp: ArrayNamespace, *inputs: Any) -> list[Array]:
+        columns = [*map(_sparse_column, *inputs[:3]), *map(_dense_column, inputs[3])]
+        return _as_sparse(*self.combine(columns, *[read_scalar(s, "sep") for s in inputs[4:]]))
+
+
+@register(
+    "SparseCrossHashed",
+    f"{_COLUMNS}, num_buckets: int64, strong_hash: bool, salt: int64 -> {_CROSSES.format('int64')}",
+    **_COLUMN_TYPES,
+)
+class SparseCrossHashed(StringOp):
     data_dependent = True
 
-    def kernel(self, xp: ArrayNamespace, logits: Array, lengths: Array) -> list[Array]:
-        sizes = match_shapes("CTCGreedyDecoder", "tnc,n", logits, lengths)
-        steps, classes = sizes["t"], sizes["c"]
-        if not steps or (lengths > steps).any() or not -classes <= self.blank_index < classes:
-            raise InvalidArgumentError(
-                f"A sequence length or the blank index does not fit logits of {list(logits.shape)}"
-            )
-        best = logits.argmax(axis=2).T.astype(INT64)
-        within = np.arange(steps) < lengths[:, None]
-        kept = within & (best != self.blank_index % classes)
-        if self.merge_repeated:
-            kept &= np.diff(best, prepend=-1) != 0
-        indices, shape = sparse_rows(kept.sum(axis=1).tolist())
-        scores = -logits.max(axis=2).T.sum(axis=1, where=within, keepdims=True)
-        return [indices, best[kept], shape, scores]
+    def kernel(self, xp: ArrayNamespace, *inputs: Any) -> list[Array]:
+        def as_bytes(column: _Column) -> _Column:
+            """TensorFlow hashes only the low four bytes of an integer."""
+            if column.values.dtype == STRING:
+                return column
+            words = column.values.astype("<u4").view("V4")
+            return _Column(string_array(items_of(words)), column.splits)
+
+        buckets, is_strong, salt = inputs[4:]
+        sparse, dense = map(_sparse_column, *inputs[:3]), map(_dense_column, inputs[3])
+        columns = [*map(as_bytes, sparse), *(map(as_bytes, dense) if is_strong else dense)]
+        function = keyed_hash(read_vector(salt, "salt")) if is_strong else fast_hash()
+        return _as_sparse(*_hashed(columns, function, read_scalar(buckets, "num_buckets")))
+
+
+@register(
+    "RaggedCross",
+    "ragged_values: *ragged_values_types, ragged_row_splits: *ragged_splits_types, "
+    "sparse_indices: Nsparse * int64, sparse_values: *sparse_values_types, "
+    "sparse_shape: Nsparse * int64, dense_inputs: *dense_types -> "
+    "output_values: out_values_type, output_row_splits: out_row_splits_type",
+    ragged_values_types=_DTYPES,
+    ragged_splits_types=INDEX,
+    sparse_values_types=_DTYPES,
+    dense_types=_DTYPES,
+    out_values_type=_DTYPES,
+    out_row_splits_type=INDEX,
+)
+class RaggedCross(_Cross):
+    input_order: str
+
+    def kernel(self, xp: ArrayNamespace, *inputs: Any) -> list[Array]:
+        waiting = {
+            "R": [*map(_ragged_column, *inputs[:2])],
+            "S": [*map(_sparse_column, *inputs[2:5])],
+            "D": [*map(_dense_column, inputs[5])],
+        }
+        if sorted(self.input_order) != sorted(k for k, group in waiting.items() for _ in group):
+            raise InvalidArgumentError(f"input_order {self.input_order!r} does not fit the inputs")
+        crosses, lengths = self.combine([waiting[kind].pop(0) for kind in self.input_order])
+        return [crosses, splits_of(lengths, self.output_dtypes[1])]

@@ -56,7 +56,7 @@ class _Resize(Op):
         super().__init__(*args)
         if self.align_corners and self.half_pixel_centers:
             raise InvalidArgumentError("If half_pixel_centers is True, align_corners must be False")
-        self.method = self.definition.name.removeprefix("Resize").removesuffix("Grad")
+        self.method = self.definition.name.lstrip("_").removeprefix("Resize").removesuffix("Grad")
         self.modes = {name: self.attrs[name] for name in ("align_corners", "half_pixel_centers")}
 
     def taps(self, shape: Sizes, resized: Sizes) -> list[Taps]:
@@ -79,11 +79,12 @@ class Resize(_Resize):
 
     def gradient(self, dy: Value, y: Value, images: Value, size: Value) -> tuple[Value]:
         like = _sides(images) if self.method == "NearestNeighbor" else images
-        return (dy.builder.add(f"Resize{self.method}Grad", dy, like, **self.modes),)
+        name = "_ResizeAreaGrad" if self.method == "Area" else f"Resize{self.method}Grad"
+        return (dy.builder.add(name, dy, like, **self.modes),)
 
 
 @register(
-    "ResizeBilinearGrad ResizeBicubicGrad ResizeAreaGrad",
+    "ResizeBilinearGrad ResizeBicubicGrad _ResizeAreaGrad",
     "grads: float, original_image: T -> output: T",
     T=FLOATING,
 )

@@ -8,7 +8,15 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import COMPLEX, FLOAT32, FLOAT64, NUMERIC, Array, ArrayNamespace
+from repertory.graph.tensors import (
+    COMPLEX,
+    FLOAT32,
+    FLOAT64,
+    INEXACT,
+    NUMERIC,
+    Array,
+    ArrayNamespace,
+)
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.casts import real_part
@@ -50,6 +58,16 @@ class Lapack(Op):
     portable = False
 
 
+def without_infinities(x: Array) -> tuple[Array, Array]:
+    """LAPACK's iterations may never end on a matrix that is not finite, so put zeros in its place.
+
+    The second result is to be added to what comes of each matrix: NaN for those, or else zero.
+    """
+    is_finite = np.isfinite(x).all(axis=(-2, -1), keepdims=True)
+    spoilt = np.where(is_finite, 0, np.nan).astype(x.dtype)
+    return x if is_finite.all() else np.where(is_finite, x, 0), spoilt
+
+
 def _solve(matrix: Array, rhs: Array | None = None) -> Array:
     try:
         return np.linalg.inv(matrix) if rhs is None else np.linalg.solve(matrix, rhs)
@@ -57,7 +75,7 @@ def _solve(matrix: Array, rhs: Array | None = None) -> Array:
         raise InvalidArgumentError("Input matrix is not invertible: it is singular") from None
 
 
-@register("MatrixInverse", MATRIX_FUNCTION, T=LAPACK_DTYPES)
+@register("MatrixInverse", MATRIX_FUNCTION, T=INEXACT)
 class MatrixInverse(Lapack):
     adjoint: bool = False
 
@@ -66,7 +84,8 @@ class MatrixInverse(Lapack):
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         matrix_shape(x)
-        return _solve(x.conj().mT if self.adjoint else x)
+        wide = x.astype(np.promote_types(x.dtype, FLOAT32), copy=False)
+        return _solve(wide.conj().mT if self.adjoint else wide).astype(x.dtype, copy=False)
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         right = batch_matmul(dy, y, self.adjoint, not self.adjoint)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,13 +46,19 @@ def positions_in_rows(lengths: Any) -> tuple[Array, Array]:
     return rows, np.arange(len(rows), dtype=INT64) - splits_of(lengths)[rows]
 
 
-def sparse_rows(lengths: list[int]) -> tuple[Array, Array]:
+def sparse_rows(lengths: Any) -> tuple[Array, Array]:
     """The indices and the dense shape of a sparse matrix whose rows are filled from the left."""
-    shape = np.array([len(lengths), max(lengths, default=0)], INT64)
+    lengths = np.asarray(lengths, INT64)
+    shape = np.array([len(lengths), lengths.max(initial=0)], INT64)
     return np.stack(positions_in_rows(lengths), axis=1), shape
 
 
-def _check_nested(nested: list[Array], values: Array) -> None:
+def by_part(tensors: Iterable[Sequence[Array]]) -> list[Array]:
+    """Several sparse or ragged tensors as an op returns them: all the first parts, and so on."""
+    return [part for parts in zip(*tensors, strict=True) for part in parts]
+
+
+def check_nested(nested: list[Array], values: Array) -> None:
     if not (nested and values.ndim):
         raise InvalidArgumentError("A ragged tensor needs row splits, and values that have rows")
     counts = [*(splits.size - 1 for splits in nested[1:]), len(values)]
@@ -109,7 +116,7 @@ class RaggedToDense(IrregularOp):
         self, xp: ArrayNamespace, shape: Array, values: Array, default: Array, partitions: Any
     ) -> Array:
         nested = self._nested_splits(partitions)
-        _check_nested(nested, values)
+        check_nested(nested, values)
         sizes = _bounding_shape(nested, values)
         if shape.ndim:
             if shape.shape != (len(sizes),) or shape.min() < -1:
@@ -147,7 +154,7 @@ class RaggedToSparse(IrregularOp):
     Tsplits: DType = INT64
 
     def kernel(self, xp: ArrayNamespace, nested: list[Array], values: Array) -> list[Array]:
-        _check_nested(nested, values)
+        check_nested(nested, values)
         rows, *inner = np.indices(values.shape, INT64).reshape(values.ndim, values.size)
         indices = np.stack([*(outer[rows] for outer in _coordinates(nested)), *inner], axis=1)
         return [indices, values.reshape(-1), np.array(_bounding_shape(nested, values), INT64)]
@@ -197,7 +204,7 @@ class RaggedGather(IrregularOp):
     Tsplits: DType = INT64
 
     def kernel(self, xp: ArrayNamespace, nested: Any, values: Array, indices: Array) -> Any:
-        _check_nested(nested, values)
+        check_nested(nested, values)
         if len(self.output_dtypes) != len(nested) + max(indices.ndim, 1):
             raise InvalidArgumentError("OUTPUT_RAGGED_RANK does not suit the indices' rank")
         picked = indices.ravel()

@@ -33,12 +33,12 @@ from repertory.kernels.broadcasting import index_type
 from repertory.kernels.philox import Stream
 
 _PHILOX, _AUTO_SELECT = 1, 3
-_KEYED = "key: uint64, counter: uint64, alg: int32"
+KEYED = "key: uint64, counter: uint64, alg: int32"
 _BOUNDS = "minval: dtype, maxval: dtype"
 _FLOAT = AttrDef("dtype", "type", FLOAT32, FLOATING)
 _BITS = AttrDef("dtype", "type", np.dtype("uint64"), INTEGER)
 _SEED = index_type("Tseed", INT64)
-_SEEDED_TYPES = {"T": index_type("T"), "Tseed": _SEED}
+SEEDED_TYPES = {"T": index_type("T"), "Tseed": _SEED}
 _SHAPE = index_type("Tshape")
 _CLASSES = index_type("output_dtype", INT64)
 
@@ -175,11 +175,15 @@ def _seeded_stream(seed: Array) -> Stream:
     return Stream.from_scrambled_seeds(*seed.tolist())
 
 
-def _keyed_stream(key: Array, counter: Array, algorithm: Array) -> Stream:
-    if key.shape != (1,) or counter.ndim != 1 or counter.size < 2 or algorithm.ndim:
-        raise InvalidArgumentError("Philox takes a key of shape [1] and a counter of shape [2]")
-    if algorithm not in (_PHILOX, _AUTO_SELECT):
+def check_algorithm(algorithm: Array) -> None:
+    if algorithm.tolist() not in (_PHILOX, _AUTO_SELECT):
         raise UnimplementedError(f"Random algorithm {algorithm} is not supported; use Philox (1)")
+
+
+def _keyed_stream(key: Array, counter: Array, algorithm: Array) -> Stream:
+    if key.shape != (1,) or counter.ndim != 1 or counter.size < 2:
+        raise InvalidArgumentError("Philox takes a key of shape [1] and a counter of shape [2]")
+    check_algorithm(algorithm)
     return Stream(int(key[0]), int(counter[0]) | int(counter[1]) << 64)
 
 
@@ -205,8 +209,8 @@ for _stateful, _stateless, _distribution, _dtype in (
         _text = "shape: T -> output: dtype"
         _define(_stateful, Stateful, _distribution, _text, T=index_type("T"), dtype=FLOATING)
     _text = "shape: T, seed: Tseed -> output: dtype"
-    _define(_stateless, Stateless, _distribution, _text, dtype=_dtype, **_SEEDED_TYPES)
-    _text = f"shape: Tshape, {_KEYED} -> output: dtype"
+    _define(_stateless, Stateless, _distribution, _text, dtype=_dtype, **SEEDED_TYPES)
+    _text = f"shape: Tshape, {KEYED} -> output: dtype"
     _define(f"{_stateless}V2", Stateless, _distribution, _text, dtype=_dtype, Tshape=_SHAPE)
 
 
@@ -224,11 +228,11 @@ class RandomUniformInt(Stateful, Integers):
     "StatelessRandomUniformInt",
     f"shape: T, seed: Tseed, {_BOUNDS} -> output: dtype",
     dtype=INTEGER,
-    **_SEEDED_TYPES,
+    **SEEDED_TYPES,
 )
 @register(
     "StatelessRandomUniformIntV2",
-    f"shape: Tshape, {_KEYED}, {_BOUNDS} -> output: dtype",
+    f"shape: Tshape, {KEYED}, {_BOUNDS} -> output: dtype",
     dtype=INTEGER,
     Tshape=_SHAPE,
 )
@@ -262,7 +266,7 @@ class RandomShuffle(Stateful, Shuffled):
     pass
 
 
-@register("StatelessShuffle", f"value: T, {_KEYED} -> output: T")
+@register("StatelessShuffle", f"value: T, {KEYED} -> output: T")
 class StatelessShuffle(Stateless, Shuffled):
     pass
 
@@ -275,7 +279,7 @@ class GetAlgorithm(Op):
         return np.asarray(_PHILOX, INT32)
 
 
-@register("StatelessRandomGetKeyCounterAlg", f"seed: Tseed -> {_KEYED}", Tseed=_SEED)
+@register("StatelessRandomGetKeyCounterAlg", f"seed: Tseed -> {KEYED}", Tseed=_SEED)
 @register(
     "StatelessRandomGetKeyCounter", "seed: Tseed -> key: uint64, counter: uint64", Tseed=_SEED
 )

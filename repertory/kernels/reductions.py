@@ -14,6 +14,7 @@ from repertory.graph.op import Op, register
 from repertory.graph.tensors import (
     BOOL,
     FLOAT32,
+    FLOAT64,
     FLOATING,
     INDEX,
     INEXACT,
@@ -266,13 +267,14 @@ class AnyOf(Reduction):
     differentiable = False
 
 
-@register("EuclideanNorm", _REDUCTION, T=INEXACT, Tidx=_TIDX)
+@register("EuclideanNorm", _REDUCTION, T=NUMERIC, Tidx=_TIDX)
 class EuclideanNorm(Op):
     keep_dims: bool = False
     static = ("reduction_indices",)
 
     def expand(self, x: Value, indices: Value) -> Any:
-        return ops.Sqrt(ops.Sum(x * conj(x), indices, keep_dims=self.keep_dims))
+        squares = ops.Sum(x * conj(x), indices, keep_dims=self.keep_dims)
+        return cast(ops.Sqrt(squares if x.dtype in INEXACT else cast(squares, FLOAT64)), x.dtype)
 
 
 @register("L2Loss", "t: T -> output: T", T=FLOATING)

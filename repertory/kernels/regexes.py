@@ -14,7 +14,7 @@ from repertory.kernels.strings import StringMap
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(pattern: bytes) -> Any:
+def compile_regex(pattern: bytes) -> Any:
     import re2
 
     options = re2.Options()
@@ -57,7 +57,7 @@ class _Regex(StringMap):
 @register("RegexFullMatch", "input: string, pattern: string -> output: bool")
 class FullMatch(_Regex):
     def kernel(self, xp: ArrayNamespace, x: Array, *given: Array) -> Array:
-        regex = _compile(self.texts(given)[0])
+        regex = compile_regex(self.texts(given)[0])
         return self.map(lambda text: regex.fullmatch(text) is not None, x)
 
 
@@ -68,7 +68,7 @@ class Replace(_Regex):
 
     def kernel(self, xp: ArrayNamespace, x: Array, *given: Array) -> Array:
         pattern, rewrite = self.texts(given)
-        regex = _compile(pattern)
+        regex = compile_regex(pattern)
         parts = _parse_rewrite(rewrite, regex.groups)
         return self.map(functools.partial(self._replace, regex, parts), x)
 

@@ -293,7 +293,10 @@ class EnsureShape(Canonical):
 
 
 @register("PlaceholderWithDefault", "input: dtype -> output: dtype")
-@register("GuaranteeConst", "input: T -> output: T")
+@register(
+    "GuaranteeConst Copy CopyHost DebugGradientIdentity DebugIdentity DebugIdentityV2",
+    "input: T -> output: T",
+)
 @register("DeepCopy", "x: T -> y: T")
 class PassThrough(Op):
     def expand(self, x: Value) -> Value:

@@ -119,7 +119,7 @@ def _entries(vector: Value) -> list[Any]:
     return [item if item.constant is None else int(item.constant) for item in items]
 
 
-@register("StridedSlice", f"input: T, {BOUNDS} -> output: T", Index=INDEX)
+@register("StridedSlice", f"input: T, {BOUNDS} -> output: T", Index=INDEX | {np.dtype("int16")})
 class StridedSlice(Strided):
     static = ("begin", "end", "strides")
 

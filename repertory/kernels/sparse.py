@@ -19,7 +19,7 @@ from repertory.kernels.shape_patterns import match_shapes
 _OUTPUTS = "output_indices: int64, output_values: T, output_shape: int64"
 
 
-def _check_bounds(indices: Array, shape: Array) -> None:
+def check_bounds(indices: Array, shape: Array) -> None:
     outside = ((indices < 0) | (indices >= shape)).any(axis=1)
     if outside.any() or (shape < 0).any():
         raise InvalidArgumentError(
@@ -29,6 +29,16 @@ def _check_bounds(indices: Array, shape: Array) -> None:
 
 def _row_major_order(indices: Array) -> Array:
     return np.lexsort(indices.T[::-1]) if indices.size else np.arange(len(indices))
+
+
+def distinct_rows(indices: Array) -> tuple[Array, Array]:
+    """The distinct rows in order, and which of them each row is."""
+    order = _row_major_order(indices)
+    ordered, is_new = indices[order], np.ones(len(indices), bool)
+    is_new[1:] = (ordered[1:] != ordered[:-1]).any(axis=1)
+    ids = np.empty(len(indices), INT64)
+    ids[order] = is_new.cumsum() - 1
+    return ordered[is_new], ids
 
 
 def _numbers(values: Value) -> Any:
@@ -57,7 +67,7 @@ class SparseToDense(IrregularOp):
         indices = indices.reshape(-1, 1) if indices.ndim < 2 else indices
         patterns = "nr,r,n," if values.ndim else "nr,r,,"
         match_shapes("SparseToDense", patterns, indices, shape, values, default)
-        _check_bounds(indices, shape)
+        check_bounds(indices, shape)
         dense = np.full(shape.tolist(), default, values.dtype)
         flat = indices @ (np.array(dense.strides, INT64) // dense.itemsize)
         if self.validate_indices and (flat[1:] <= flat[:-1]).any():
@@ -70,7 +80,8 @@ class SparseToDense(IrregularOp):
     def gradient(
         self, dy: Value, y: Value, indices: Value, shape: Value, values: Value, default: Value
     ) -> Any:
-        placed = ops.GatherNd(dy, ops.Reshape(indices, ops.Pack([-1, ops.Size(shape)])))
+        rows = ops.Reshape(indices, ops.Pack([-1, ops.Size(shape)]))
+        placed = ops.GatherNd(ops.ExpandDims(dy, 0), ops.Pad(rows, [[0, 0], [1, 0]]))  # Any rank.
         by_default = unbroadcast(dy, default) - unbroadcast(placed, default)
         return None, None, unbroadcast(placed, values), by_default
 
@@ -94,7 +105,7 @@ class SparseReshape(IrregularOp):
             raise InvalidArgumentError(f"Cannot reshape {shape.tolist()} to {wanted.tolist()}")
         if sizes == shape.tolist():
             return [indices, shape]
-        _check_bounds(indices, shape)
+        check_bounds(indices, shape)
         flat = indices @ _strides(shape.tolist())
         return [flat[:, None] // _strides(sizes) % np.array(sizes, INT64), np.array(sizes, INT64)]
 
@@ -133,7 +144,7 @@ class SparseFillEmptyRows(IrregularOp):
         self, xp: ArrayNamespace, indices: Array, values: Array, shape: Array, default: Array
     ) -> list[Array]:
         match_shapes("SparseFillEmptyRows", "nr,n,r,", indices, values, shape, default)
-        _check_bounds(indices[:, :1], shape[:1])
+        check_bounds(indices[:, :1], shape[:1])
         is_empty = np.ones(shape[0], bool)
         is_empty[indices[:, 0]] = False
         added = np.zeros((np.count_nonzero(is_empty), len(shape)), INT64)
@@ -150,7 +161,20 @@ class SparseFillEmptyRows(IrregularOp):
 
 
 @register(
-    "SparseFillEmptyRowsGrad",
+    "RaggedFillEmptyRows",
+    "value_rowids: int64, values: T, nrows: int64, default_value: T -> output_value_rowids: int64, "
+    "output_values: T, empty_row_indicator: bool, reverse_index_map: int64",
+)
+class RaggedFillEmptyRows(IrregularOp):
+    def expand(self, rows: Value, values: Value, count: Value, default: Value) -> list[Value]:
+        indices, *others = ops.SparseFillEmptyRows(
+            ops.ExpandDims(rows, -1), values, ops.Pack([count]), default
+        )
+        return [ops.Reshape(indices, [-1]), *others]
+
+
+@register(
+    "SparseFillEmptyRowsGrad RaggedFillEmptyRowsGrad",
     "reverse_index_map: int64, grad_values: T -> d_values: T, d_default_value: T",
 )
 class SparseFillEmptyRowsGrad(IrregularOp):
@@ -188,7 +212,7 @@ class SparseDenseMatMul(IrregularOp):
         self, xp: ArrayNamespace, indices: Array, values: Array, shape: Array, b: Array
     ) -> Array:
         product = np.zeros(self._shape(indices, values, shape, b), b.dtype)
-        _check_bounds(indices, shape)
+        check_bounds(indices, shape)
         rows, inner = indices.T[::-1] if self.adjoint_a else indices.T
         values = values.conj() if self.adjoint_a else values
         np.add.at(product, rows, values[:, None] * (b.T.conj() if self.adjoint_b else b)[inner])
@@ -224,6 +248,13 @@ class SparseConcat(IrregularOp):
         joined = np.concatenate(moved)
         order = _row_major_order(joined)
         return [joined[order], np.concatenate(values)[order], np.where(along, offset, shapes[0])]
+
+    def gradient(self, dys: Any, ys: Any, indices: Any, values: list[Value], shapes: Any) -> Any:
+        sizes, count = ops.Pack([ops.Size(part) for part in values]), len(values)
+        numbers = ops.SplitV(_numbers(ys[1]), sizes, 0, num_split=count)
+        order = ops.SparseConcat(indices, numbers, shapes, concat_dim=self.concat_dim)[1]
+        joined = ops.UnsortedSegmentSum(dys[1], order, ops.Size(order))
+        return None, ops.SplitV(joined, sizes, 0, num_split=count)
 
 
 @register(
@@ -279,7 +310,7 @@ class SparseBincount(_Bincount):
         self, xp: ArrayNamespace, indices: Array, values: Array, shape: Array, *others: Array
     ) -> Array:
         match_shapes("SparseBincount", "nr,n,r", indices, values, shape)
-        _check_bounds(indices, shape)
+        check_bounds(indices, shape)
         if len(shape) == 1:
             return self.count(np.zeros_like(values), 1, values, *others)[0]
         return self.count(indices[:, 0], shape[0], values, *others)

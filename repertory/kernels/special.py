@@ -133,11 +133,15 @@ def _is_pole(x: Array) -> Array:
     return (x <= 0) & (x == np.floor(x))
 
 
+def log_gamma(x: Array) -> Array:
+    is_infinite = _is_pole(x) | (x > 2.55e305)  # There, math.lgamma raises.
+    return np.where(is_infinite, np.inf, _each(math.lgamma, np.where(is_infinite, 1, x)))
+
+
 @register("Lgamma", UNARY, T=FLOATING)
 class Lgamma(InDoublePrecision, Analytic):
     def evaluate(self, x: Array) -> Array:
-        is_infinite = _is_pole(x) | (x > 2.55e305)  # There, math.lgamma raises.
-        return np.where(is_infinite, np.inf, _each(math.lgamma, np.where(is_infinite, 1, x)))
+        return log_gamma(x)
 
     def slope(self, x: Value, y: Value) -> Any:
         return ops.Digamma(x)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import base64
 import binascii
 import functools
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +19,6 @@ from repertory.graph.tensors import (
     BOOL,
     COMPLEX,
     FLOAT32,
-    FLOATING,
     INDEX,
     INEXACT,
     NUMERIC,
@@ -30,6 +30,7 @@ from repertory.graph.tensors import (
 )
 from repertory.graph.value import Value
 from repertory.kernels.elementwise import broadcast_shapes
+from repertory.kernels.layout import check_indices, index_types, read_scalar
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.mailbox.breathing import breathe
 
@@ -38,12 +39,16 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BREATH_ITEMS = 64
 
 
-def items_of(tensor: Array) -> Iterator[Any]:
+def items_of(tensor: Array) -> Iterable[Any]:
     """Each element as a Python object, letting other threads in from time to time."""
     items = tensor.ravel().tolist()
+    return items if len(items) <= _BREATH_ITEMS else itertools.chain.from_iterable(_runs(items))
+
+
+def _runs(items: list[Any]) -> Iterator[list[Any]]:
     for start in range(0, len(items), _BREATH_ITEMS):
         breathe()
-        yield from items[start : start + _BREATH_ITEMS]
+        yield items[start : start + _BREATH_ITEMS]
 
 
 class StringOp(Op):
@@ -121,18 +126,6 @@ class Substr(StringMap):
         return self.map(self.convert, *np.broadcast_arrays(x, *span))
 
 
-@register("StringToHashBucketFast", "input: string -> output: int64")
-class HashBucket(StringMap):
-    num_buckets: int
-
-    def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
-        from farmhash import fingerprint64
-
-        if (buckets := self.num_buckets) < 1:
-            raise InvalidArgumentError(f"num_buckets must be at least 1, not {buckets}")
-        return self.map(lambda text: fingerprint64(text) % buckets, x)
-
-
 @register("StringJoin", "inputs: N * string -> output: string")
 class Join(StringMap):
     separator: bytes = b""
@@ -162,6 +155,36 @@ class ReduceJoin(StringOp):
         rows = moved.reshape(math.prod(shape), math.prod(moved.shape[len(kept) :])).tolist()
         joined = np.fromiter(map(self.separator.join, rows), STRING).reshape(shape)
         return np.expand_dims(joined, axes) if self.keep_dims else joined
+
+
+@register(
+    "UnsortedSegmentJoin",
+    "inputs: string, segment_ids: Tindices, num_segments: Tnumsegments -> output: string",
+    Tindices=INDEX,
+    **index_types("Tnumsegments"),
+)
+class SegmentJoin(StringOp):
+    separator: bytes = b""
+    static = ("num_segments",)
+
+    def infer(self, x: Value, ids: Value, count: Value) -> Any:
+        return (count.constant, *x.shape[len(ids.shape) :])
+
+    def kernel(self, xp: ArrayNamespace, x: Array, ids: Array, count: Array) -> Array:
+        size, inner = read_scalar(count, "num_segments"), x.shape[ids.ndim :]
+        if size < 0 or x.shape[: ids.ndim] != ids.shape:
+            raise InvalidArgumentError(
+                f"Cannot join shape {list(x.shape)} into {size} segments by ids of shape "
+                f"{list(ids.shape)}"
+            )
+        check_indices(ids, size, "segment_ids")
+        width = math.prod(inner)
+        places = ids.reshape(-1, 1).astype(np.intp) * width + np.arange(width)
+        groups: list[list[bytes]] = [[] for _ in range(size * width)]
+        for place, text in zip(items_of(places), items_of(x), strict=True):
+            if text or groups[place]:  # TensorFlow puts no separator after nothing.
+                groups[place].append(text)
+        return np.fromiter(map(self.separator.join, groups), STRING).reshape(size, *inner)
 
 
 @register("AsString", "input: T -> output: string", T=NUMERIC | {BOOL, STRING})
@@ -195,19 +218,23 @@ class AsString(StringMap):
         return form % ((item.real, item.imag) if type(item) is complex else item)
 
 
+def parse_number(text: bytes, dtype: DType) -> float:
+    try:
+        if b"_" not in text:  # Python would take it for a separator of digits.
+            if dtype.kind == "f":
+                return float.fromhex(text.decode()) if b"x" in text.lower() else float(text)
+            return int(dtype.type(int(text)))
+    except (ValueError, OverflowError):
+        pass
+    raise InvalidArgumentError(f"Could not convert {text!r:.60} to {dtype}")
+
+
 @register("StringToNumber", "string_tensor: string -> output: out_type", out_type=REAL)
 class ToNumber(StringMap):
     out_type: DType = FLOAT32
 
     def convert(self, text: bytes) -> float:
-        try:
-            if b"_" not in text:  # Python would take it for a separator of digits.
-                if self.out_type in FLOATING:
-                    return float.fromhex(text.decode()) if b"x" in text.lower() else float(text)
-                return int(self.out_type.type(int(text)))
-        except (ValueError, OverflowError):
-            pass
-        raise InvalidArgumentError(f"Could not convert {text!r:.60} to {self.out_type}")
+        return parse_number(text, self.out_type)
 
 
 @register("EncodeBase64", _STRING_TO_STRING)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from repertory.errors import FailedPreconditionError, InvalidArgumentError
+from repertory.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from repertory.graph.op import Op, register
 from repertory.graph.running import BuildContext, RunContext
 from repertory.graph.tensors import (
@@ -37,11 +38,17 @@ FROZEN_OPS = {
 
 
 class Table(Variant):
-    """`values` has one row for each of `keys`. Of equal keys, the last one counts."""
+    """`values` has one row for each of `keys`. Of equal keys, the last one counts.
 
-    __slots__ = ("_rows", "keys", "values")
+    A dense table's checkpoint lists every bucket, with a `reserved` key in those that are free.
+    """
 
-    def __init__(self, keys: Array, values: Array) -> None:
+    __slots__ = ("_rows", "keys", "reserved", "values")
+
+    def __init__(self, keys: Array, values: Array, *reserved: Array) -> None:
+        if any(key.size != 1 for key in reserved):
+            raise UnimplementedError("A dense table whose keys are vectors is not supported")
+        self.reserved = tuple([frozen(np.asarray(key)) for key in reserved])
         if keys.ndim != 1 or values.shape[:1] != keys.shape:
             raise InvalidArgumentError(
                 f"A table needs a vector of keys and a value for each, but got shapes "
@@ -61,13 +68,15 @@ class Table(Variant):
     def __repr__(self) -> str:
         return f"<Table of {len(self.keys)} keys>"
 
-    def flatten(self) -> tuple[Array, Array]:
-        return self.keys, self.values
+    def flatten(self) -> tuple[Array, ...]:
+        return self.keys, self.values, *self.reserved
 
     @classmethod
     def unflatten(cls, parts: Any) -> Self:
-        keys, values = parts
-        return cls(np.asarray(keys), np.asarray(values))
+        return cls(*map(np.asarray, parts))
+
+    def reserving(self, *reserved: Array) -> Table:
+        return Table(self.keys, self.values, *reserved)
 
     def check(self, key_dtype: DType, value_dtype: DType) -> Self:
         if (key_dtype, value_dtype) != (self.keys.dtype, self.values.dtype):
@@ -79,8 +88,8 @@ class Table(Variant):
 
     def rows_of(self, keys: Array) -> Array:
         """A flat array, with -1 for each key that is absent."""
-        row_of = self._rows.get
-        return np.array([row_of(key, -1) for key in keys.ravel().tolist()], np.intp)
+        rows = map(self._rows.get, keys.ravel().tolist(), itertools.repeat(-1))
+        return np.fromiter(rows, np.intp, keys.size)
 
     def find(self, keys: Array, default: Array) -> Array:
         self.check(keys.dtype, default.dtype)
@@ -92,10 +101,10 @@ class Table(Variant):
                 f"got {list(default.shape)}"
             )
         rows = self.rows_of(keys)
-        result = np.empty(shape, default.dtype)
-        result[...] = default
-        found = rows >= 0
-        result.reshape(len(rows), *value_shape)[found] = self.values[rows[found]]
+        if not len(self.values):
+            return np.array(np.broadcast_to(default, shape))
+        result = self.values.take(rows, axis=0).reshape(shape)
+        np.copyto(result, default, where=(rows < 0).reshape(keys.shape + (1,) * len(value_shape)))
         return result
 
     def entries(self, keys: Array, values: Array) -> tuple[Array, Array]:
@@ -126,7 +135,8 @@ class TableReference(ResourceHandle):
 
 @register(
     "HashTable HashTableV2 MutableHashTable MutableHashTableV2 "
-    "MutableHashTableOfTensors MutableHashTableOfTensorsV2",
+    "MutableHashTableOfTensors MutableHashTableOfTensorsV2 "
+    "AnonymousHashTable AnonymousMutableHashTable AnonymousMutableHashTableOfTensors",
     "-> table_handle: resource",
 )
 class TableHandle(VarHandle):
@@ -136,7 +146,7 @@ class TableHandle(VarHandle):
     dtype = VARIANT
     shape = ()
 
-    def infer(self) -> TensorSpec:
+    def infer(self, *reserved: Value) -> TensorSpec:
         row = TensorSpec(self.value_dtype, self.value_shape)
         return TensorSpec(RESOURCE, (), TensorSpec(VARIANT, (), row))
 
@@ -144,6 +154,16 @@ class TableHandle(VarHandle):
         empty = Table.empty(self.key_dtype, self.value_dtype, self.value_shape or ())
         handle = TableReference(self.shared_name, empty)
         return lambda: handle
+
+
+@register(
+    "MutableDenseHashTableV2 AnonymousMutableDenseHashTable",
+    "empty_key: key_dtype, deleted_key: key_dtype -> table_handle: resource",
+)
+class DenseTableHandle(TableHandle):
+    def prepare(self, context: BuildContext) -> Callable[..., ResourceHandle]:
+        empty = Table.empty(self.key_dtype, self.value_dtype, self.value_shape or ())
+        return lambda *reserved: TableReference(self.shared_name, empty.reserving(*reserved))
 
 
 class TableOp(VariableOp):
@@ -207,14 +227,14 @@ class FrozenSize(_FrozenTableOp):
 
 @register("LookupTableExport LookupTableExportV2", f"table_handle: resource {_EXPORT}")
 class Export(TableOp):
-    def apply(self, run: RunContext, handle: ResourceHandle) -> tuple[Array, Array]:
-        return self.table(run, handle).check(*self.output_dtypes).flatten()
+    def apply(self, run: RunContext, handle: ResourceHandle) -> tuple[Array, ...]:
+        return self.table(run, handle).check(*self.output_dtypes).flatten()[:2]
 
 
 @register("_TableExport", _EXPORT)
 class FrozenExport(_FrozenTableOp):
-    def kernel(self, xp: ArrayNamespace) -> tuple[Array, Array]:
-        return self.table.check(*self.output_dtypes).flatten()
+    def kernel(self, xp: ArrayNamespace) -> tuple[Array, ...]:
+        return self.table.check(*self.output_dtypes).flatten()[:2]
 
 
 class _TableUpdate(TableOp):
@@ -229,7 +249,13 @@ class _TableUpdate(TableOp):
 @register("LookupTableImport LookupTableImportV2", _WRITE)
 class Import(_TableUpdate):
     def update(self, table: Table, keys: Array, values: Array) -> Table:
-        return Table(*table.entries(keys, values))
+        if table.reserved:
+            keys, values = keys.reshape(-1), values.reshape(-1, *table.values.shape[1:])
+        keys, values = table.entries(keys, values)
+        for key in table.reserved:
+            is_used = keys != key.reshape(())
+            keys, values = keys[is_used], values[is_used]
+        return Table(keys, values, *table.reserved)
 
 
 @register(
@@ -250,13 +276,15 @@ class Insert(_TableUpdate):
     def update(self, table: Table, keys: Array, values: Array) -> Table:
         keys, values = table.entries(keys, values)
         kept = _without(table, keys)
-        return Table(np.concatenate([kept[0], keys]), np.concatenate([kept[1], values]))
+        return Table(
+            np.concatenate([kept[0], keys]), np.concatenate([kept[1], values]), *table.reserved
+        )
 
 
 @register("LookupTableRemoveV2", "table_handle: resource, keys: Tin ->")
 class Remove(_TableUpdate):
     def update(self, table: Table, keys: Array) -> Table:
-        return Table(*_without(table.check(keys.dtype, table.values.dtype), keys))
+        return Table(*_without(table.check(keys.dtype, table.values.dtype), keys), *table.reserved)
 
 
 def _without(table: Table, keys: Array) -> tuple[Array, Array]:

@@ -23,8 +23,15 @@ class Analytic(Elementwise):
         return (dy * conj(self.slope(x, y)),)
 
 
+class Steep(Analytic):
+    """As in TensorFlow, where no gradient arrives its infinite slope at zero makes no NaN."""
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (ops.MulNoNan(conj(self.slope(x, y)), dy),)
+
+
 @register("Sqrt", UNARY, T=INEXACT)
-class Sqrt(Analytic):
+class Sqrt(Steep):
     ufunc = "sqrt"
 
     def slope(self, x: Value, y: Value) -> Any:
@@ -32,7 +39,7 @@ class Sqrt(Analytic):
 
 
 @register("Rsqrt", UNARY, T=INEXACT)
-class Rsqrt(Analytic):
+class Rsqrt(Steep):
     def expand(self, x: Value) -> Any:
         return 1 / ops.Sqrt(x)
 
@@ -41,7 +48,7 @@ class Rsqrt(Analytic):
 
 
 @register("Reciprocal Inv", UNARY, T=INEXACT)
-class Reciprocal(Analytic):
+class Reciprocal(Steep):
     def expand(self, x: Value) -> Value:
         return 1 / x
 
@@ -219,30 +226,30 @@ class Xlog1py(Elementwise):
 
 @register("SqrtGrad", _FROM_RESULT, T=INEXACT)
 class SqrtGrad(Elementwise):
-    def expand(self, y: Value, dy: Value) -> Value:
-        return dy * 0.5 / conj(y)
+    def expand(self, y: Value, dy: Value) -> Any:
+        return ops.MulNoNan(0.5 / conj(y), dy)
 
 
 @register("RsqrtGrad", _FROM_RESULT, T=INEXACT)
 class RsqrtGrad(Elementwise):
-    def expand(self, y: Value, dy: Value) -> Value:
+    def expand(self, y: Value, dy: Value) -> Any:
         y = conj(y)
-        return -0.5 * (dy * y) * (y * y)
+        return ops.MulNoNan(-0.5 * y * (y * y), dy)
 
 
 @register("ReciprocalGrad InvGrad", _FROM_RESULT, T=INEXACT)
 class ReciprocalGrad(Elementwise):
-    def expand(self, y: Value, dy: Value) -> Value:
-        return -dy * conj(y * y)
+    def expand(self, y: Value, dy: Value) -> Any:
+        return ops.MulNoNan(-conj(y * y), dy)
 
 
 @register("SigmoidGrad", _FROM_RESULT, T=INEXACT)
 class SigmoidGrad(Elementwise):
-    def expand(self, y: Value, dy: Value) -> Value:
+    def expand(self, y: Value, dy: Value) -> Any:
         return dy * y * (1 - y)
 
 
 @register("TanhGrad", _FROM_RESULT, T=INEXACT)
 class TanhGrad(Elementwise):
-    def expand(self, y: Value, dy: Value) -> Value:
+    def expand(self, y: Value, dy: Value) -> Any:
         return dy * (1 - y * y)

@@ -15,7 +15,7 @@ from tests.ops.case import REFUSED, assert_close, cases_of, flatten
 
 RECORDINGS = pathlib.Path(__file__).parent / "recordings"
 SAMPLE_SIZE = 32
-_REFUSALS = (
+REFUSALS = (
     errors.InvalidArgumentError,
     errors.FailedPreconditionError,
     errors.NotFoundError,
@@ -85,7 +85,7 @@ def check(case, answer, run):
     try:
         results = run(case)
     except errors.Error as error:
-        if isinstance(answer, str) and isinstance(error, _REFUSALS):
+        if isinstance(answer, str) and isinstance(error, REFUSALS):
             return None
         raise AssertionError(f"{case} raised {error!r}") from error
     assert not isinstance(answer, str), f"{case} should be refused: {answer}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import repertory.kernels  # noqa: F401 (registers the ops)
+import repertory.formats  # noqa: F401 (it registers two ops)
 from repertory.graph.builder import Builder, find_op
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.linking import link
@@ -18,6 +18,7 @@ from repertory.graph.tensors import TensorSpec, as_tensor, spec_of
 FAMILIES = sorted(
     p.stem.removeprefix("cases_") for p in pathlib.Path(__file__).parent.glob("cases_*.py")
 )
+VARIANTS = "variants"
 REFUSED = "refused"
 _TOLERANCES = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-11}
 
@@ -103,7 +104,8 @@ def flatten(nested):
 def cases_of(family):
     rng = np.random.default_rng(zlib.crc32(family.encode()))
     with np.errstate(all="ignore"):
-        return list(importlib.import_module(f"tests.ops.cases_{family}").cases(rng))
+        module = family if family == VARIANTS else f"cases_{family}"
+        return list(importlib.import_module(f"tests.ops.{module}").cases(rng))
 
 
 @functools.cache

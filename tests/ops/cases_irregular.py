@@ -3,7 +3,7 @@
 import numpy as np
 
 from repertory.graph.tensors import STRING, as_tensor
-from repertory.kernels.examples import example_class
+from repertory.kernels.examples import messages
 from tests.ops.case import Case
 from tests.ops.samples import draw, flags
 
@@ -68,7 +68,7 @@ def sparse(rng):
 
 
 def example(**features):
-    message = example_class()()
+    message = messages().Example()
     for key, values in features.items():
         feature = message.features.feature.add(key=key.encode()).value
         feature.SetInParent()
@@ -127,7 +127,35 @@ def changing_table(ops, keys, values, wanted, default, name, **shape):
     return [*seen, ops.LookupTableExportV2(table, Tkeys=np.int64, Tvalues=np.float32)]
 
 
+def dense_table(ops, keys, values, wanted, make):
+    """It is restored from buckets, of which some are empty and one was deleted."""
+    table = getattr(ops, make)(np.int64(-1), np.int64(-2), value_dtype=np.float32)
+    ops.LookupTableImportV2(table, keys, values)
+    return ops.LookupTableFindV2(table, wanted, np.float32(9)), ops.LookupTableSizeV2(table)
+
+
+def other_versions(ops, keys, values, make, **attrs):
+    table = getattr(ops, make)(key_dtype=np.int64, value_dtype=np.int64, **attrs)
+    if "Mutable" in make:
+        ops.LookupTableImport(table, values, keys)
+        ops.LookupTableInsert(table, keys, values)
+    else:
+        ops.InitializeTable(table, keys, values)
+    exported = ops.LookupTableExport(table, Tkeys=np.int64, Tvalues=np.int64)[1]
+    return ops.LookupTableFind(table, keys, np.int64(0)), ops.LookupTableSize(table), exported
+
+
 def tables(rng):
+    buckets = [np.int64([[4], [-1], [-2], [7]]), np.float32([[1], [0], [2], [3]]), np.int64([7, 5])]
+    for make in ("MutableDenseHashTableV2", "AnonymousMutableDenseHashTable"):
+        expected = [np.float32([3, 9]), np.int64(2)]
+        yield Case(dense_table, buckets, {"make": make}, expected=expected, gradient=False)
+    keys, values = np.int64([1, 2]), np.int64([2, 5])
+    for prefix in ("", "Anonymous"):  # Their handles are references, or cannot be named.
+        for make in ("HashTable", "MutableHashTable", "MutableHashTableOfTensors"):
+            held = np.int64([2, 2, 5] if "Mutable" in make else [2, 5])
+            expected = [values, np.int64(len(held)), held]
+            yield Case(other_versions, [keys, values], {"make": prefix + make}, expected=expected)
     wanted, missing = as_tensor([["b", "z"], ["", "a"]]), np.int64(-1)
     for number, (keys, values) in enumerate(
         [(["a", "b", ""], [1, 2, 3]), (["a", "a"], [1, 1]), (["a", "a"], [1, 2]), (["a"], [1, 2])]

@@ -170,6 +170,8 @@ def _segments(rng):
         "SegmentSum", [np.ones(3000, np.float16), i32([0] * 3000)], expected=np.float16([3000])
     )
     sums = np.stack([data.sum(0), np.zeros(3, np.float32)])
+    for name, whole in (("Max", data.max(0)), ("Min", data.min(0)), ("Prod", data.prod(0))):
+        yield Case(f"Segment{name}V2", [data, i32([0] * 4), i32(1)], expected=whole[None])
     yield Case("SegmentSumV2", [data, i32([0] * 4), i32(2)], expected=sums)
     for ids, count in [(1, 2), (rng.integers(0, 3, (4, 3)), 3), ([0, 1, 2, 3], 3), ([0] * 4, -1)]:
         yield Case("UnsortedSegmentSum", [data, i32(ids), i64(count)])

@@ -31,6 +31,10 @@ def on_variables(name, inputs, attrs=None, **options):
 def _parts(rng):
     table, typed = draw(rng, (4, 3)), {"dtype": np.float32}
     yield on_variables("VarIsInitializedOp", [table])
+    yield on_variables("DisableCopyOnRead", [table])
+    for name in ("AssignAddVariableOp", "AssignSubVariableOp"):
+        for change in (table * table, table[0]):
+            yield on_variables(name, [table, change])
     yield on_variables("VariableShape", [table], {"out_type": np.int64})
     for indices in (2, [[3, 0], [3, 1]], [4], [-1]):
         yield on_variables("ResourceGather", [table, i64(indices)], typed)

@@ -62,6 +62,10 @@ def convolutions(rng):
         yield Case("Conv2D", [x, w], plain | {"strides": strides})
     yield Case("Conv2DBackpropInput", [np.int32([4, 4]), w, dy], plain)
     yield Case("Conv2DBackpropInput", [np.int32([1, 5, 4, 2]), w, dy], plain)
+    volume, in_3d = [x[:, None], w[None], dy[:, None]], plain | {"strides": [1] * 5}
+    for side in ("Input", "Filter"):  # TensorFlow no longer runs these on a CPU.
+        yield Case(f"Conv2DBackprop{side}V2", [x, w, dy], plain, atol=1e-4, tensorflow=False)
+        yield Case(f"Conv3DBackprop{side}", volume, in_3d, atol=1e-4, tensorflow=False)
     yield Case(padded_convolution, [x, w])
 
 
@@ -84,6 +88,8 @@ def pools(rng):
             if rank == 2:
                 given = [np.int32(attrs["ksize"]), np.int32(attrs["strides"])]
                 yield Case("MaxPoolV2", [x, *given], {"padding": attrs["padding"]})
+                attrs_v2 = {"padding": attrs["padding"], "suffix": "", "version": "V2"}
+                yield Case(max_pool_gradients, [x, dy, ddx, *given], attrs_v2)
                 yield Case("MaxPoolGrad", [np.round(x), dy, dy], attrs, gradient=(2,))
     for _ in range(3):
         attrs, sizes, window, _ = geometry(rng, 2, ("EXPLICIT",))
@@ -106,11 +112,12 @@ def pools(rng):
         )
 
 
-def max_pool_gradients(ops, x, dy, ddx, suffix, **attrs):
-    name = f"MaxPool{suffix}"
-    y = getattr(ops, name)(x, **attrs)
-    first, second = getattr(ops, f"{name}Grad"), getattr(ops, f"{name}GradGrad")
-    return first(x, y, dy, **attrs), second(x, y, ddx, **attrs)
+def max_pool_gradients(ops, x, dy, ddx, *window, suffix, version="", **attrs):
+    forward, first, second = (
+        getattr(ops, f"MaxPool{suffix}{kind}{version}") for kind in ("", "Grad", "GradGrad")
+    )
+    y = forward(x, *window, **attrs)
+    return first(x, y, dy, *window, **attrs), second(x, y, ddx, *window, **attrs)
 
 
 def unpooled(ops, x, **attrs):

@@ -1,15 +1,18 @@
 """Ask TensorFlow for its answers: `python -m tests.ops.record [FAMILY ...]`."""
 
 import argparse
+import contextlib
 import json
+import multiprocessing
 import os
 import pathlib
+import signal
 import sys
 
 import numpy as np
 
 from repertory.graph.op import OPS
-from repertory.graph.tensors import STRING
+from repertory.graph.tensors import STRING, VARIANT
 from tests.ops import answers
 from tests.ops.case import FAMILIES, cases_of, flatten
 
@@ -20,12 +23,16 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
+CRASHED = "TensorFlow crashes"
+PATIENCE_SECONDS = 10
+QUANTIZED = ("QuantizeV2", "Dequantize")
+
 
 def convert(value):
     if isinstance(value, list | tuple):
         return [convert(item) for item in value]
     if isinstance(value, np.dtype | type):
-        return tf.string if value == STRING else tf.as_dtype(value)
+        return {STRING: tf.string, VARIANT: tf.variant}.get(np.dtype(value)) or tf.as_dtype(value)
     if isinstance(value, np.ndarray | np.generic):
         return tf.constant(value, convert(value.dtype))
     return value
@@ -59,11 +66,23 @@ def as_tensors(name, inputs):
     return tensors
 
 
+def with_quantized_dtypes(inputs, attrs):
+    """We hold qint8 and its kind as the plain integers."""
+
+    def quantized(dtype):
+        return tf.as_dtype(f"q{tf.as_dtype(dtype).name}")
+
+    inputs = [tf.bitcast(x, quantized(x.dtype)) if x.dtype.is_integer else x for x in inputs]
+    return inputs, {key: quantized(v) if key == "T" else v for key, v in attrs.items()}
+
+
 class TensorFlowOps:
     """`tf.raw_ops`, but with inputs by position: its wrappers rename and reorder them."""
 
     def __getattr__(self, name):
         def run(*inputs, **attrs):
+            if name in QUANTIZED:
+                inputs, attrs = with_quantized_dtypes(inputs, attrs)
             flat_attrs = []
             for key, value in (output_type_defaults(name) | attrs).items():
                 flat_attrs += [
@@ -88,7 +107,37 @@ def answer(case):
         if not hasattr(refusal, "code"):  # The case itself is at fault.
             raise RuntimeError(f"TensorFlow could not be asked about {case}") from refusal
         return refusal.message.split("}} ")[-1][:80]
-    return [np.asarray(r.numpy(), STRING if r.dtype == tf.string else None) for r in results]
+    return [np.asarray(r.numpy(), plain_dtype(r.dtype)) for r in results]
+
+
+def answer_all(cases):
+    """Some inputs crash TensorFlow, so a forked child asks, and another carries on after it."""
+    found = []
+
+    def ask(pipe):
+        for case in cases[len(found) :]:
+            signal.alarm(PATIENCE_SECONDS)
+            pipe.send(answer(case))
+
+    while len(found) < len(cases):
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=ask, args=[theirs])
+        child.start()
+        theirs.close()
+        with contextlib.suppress(EOFError), ours:
+            while True:
+                found.append(ours.recv())
+        child.join()
+        if child.exitcode > 0:
+            sys.exit(child.exitcode)
+        if len(found) < len(cases):
+            print(f"TensorFlow crashed on {cases[len(found)]}"[:200])
+            found.append(CRASHED)
+    return found
+
+
+def plain_dtype(dtype):
+    return STRING if dtype == tf.string else np.dtype(dtype.name.removeprefix("q"))
 
 
 def describe_attr(attr):
@@ -110,7 +159,8 @@ def signatures():
             "attrs": {attr.name: describe_attr(attr) for attr in definition.attr},
         }
         for name in OPS
-        if name[0] != "_" and (definition := op_def_registry.get(name)) is not None
+        if (name[0] != "_" or name.startswith("_Fused"))
+        and (definition := op_def_registry.get(name)) is not None
     }
 
 
@@ -125,13 +175,10 @@ def main():
         folder, size = options.whole, sys.maxsize
         (folder / "signatures.json").write_text(json.dumps(signatures()))
     for family in options.families:
-        found = []
-        for case in cases_of(family):
-            print(f"{family}: {case.name:50}", end="\r", file=sys.stderr)  # TensorFlow may abort.
-            found.append(answer(case))
+        found = answer_all(cases_of(family))
         answers.save(family, found, folder, size)
         refusals = sum(isinstance(item, str) for item in found)
-        print(f"{family}: {len(found)} cases, of which TensorFlow refused {refusals}".ljust(70))
+        print(f"{family}: {len(found)} cases, of which TensorFlow refused {refusals}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Every element of every case, and every signature, against the installed TensorFlow."""
 
+import contextlib
 import importlib.util
 import json
 import pathlib
@@ -12,8 +13,8 @@ import pytest
 from repertory.graph.attrs import Required
 from repertory.graph.op import OPS
 from repertory.graph.tensors import STRING
-from tests.ops.answers import answer_for, check
-from tests.ops.case import build, cases_by_op
+from tests.ops.answers import REFUSALS, answer_for, check
+from tests.ops.case import FAMILIES, VARIANTS, build, cases_of
 from tests.ops.running import run_checked
 
 pytestmark = [
@@ -23,25 +24,44 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def folder(request, tmp_path_factory):
-    """Fresh answers for the selected families, from a process that TensorFlow has to itself."""
-    items = [item for item in request.session.items if item.path == request.path]
-    labels = [item.callspec.params["label"] for item in items if hasattr(item, "callspec")]
-    families = {label.partition("/")[0] for label in labels}
-    made = tmp_path_factory.mktemp("answers")
-    command = [sys.executable, "-m", "tests.ops.record", "--whole", made, *families]
+def ask_tensorflow(folder, *families):
+    """TensorFlow has a process to itself."""
+    command = [sys.executable, "-m", "tests.ops.record", "--whole", folder, *families]
     subprocess.run(command, check=True, cwd=pathlib.Path(__file__).parents[2])
-    return made
 
 
-@pytest.mark.parametrize(
-    "label",
-    [label for label, cases in cases_by_op().items() if any(c.asks_tensorflow for _, c in cases)],
-)
-def test_op(label, folder):
-    for index, case in cases_by_op()[label]:
-        check(case, answer_for(label, index, case, folder), lambda c: run_checked(*build(c)))
+def run(case):
+    return run_checked(*build(case))
+
+
+def disagreements(family, folder, judge):
+    found = []
+    for index, case in enumerate(cases_of(family)):
+        try:
+            judge(case, answer_for(family, index, case, folder), run)
+        except AssertionError as failure:
+            found.append(f"{family}: {failure}")
+    return found
+
+
+def test_cases_and_signatures(tmp_path):
+    ask_tensorflow(tmp_path, *FAMILIES)
+    found = [text for family in FAMILIES for text in disagreements(family, tmp_path, check)]
+    found += signature_differences(tmp_path)
+    assert not found, "\n".join(found)
+
+
+def test_variants(tmp_path):
+    def judge(case, answer, run):
+        if not isinstance(answer, str):
+            check(case, answer, run)
+            return
+        with contextlib.suppress(*REFUSALS):  # We take many dtypes that TensorFlow does not.
+            run(case)
+
+    ask_tensorflow(tmp_path, VARIANTS)
+    found = disagreements(VARIANTS, tmp_path, judge)
+    assert not found, "\n".join(found)
 
 
 def plain(default):
@@ -54,7 +74,7 @@ def plain(default):
     return default.decode() if isinstance(default, bytes) else default
 
 
-def test_names_and_defaults_are_tensorflows(folder):
+def signature_differences(folder):
     differences = []
     for name, theirs in json.loads((folder / "signatures.json").read_text()).items():
         ours = OPS[name].signature
@@ -67,4 +87,4 @@ def test_names_and_defaults_are_tensorflows(folder):
                 differences.append(f"{name} needs an attr {attr.name} that TensorFlow lacks")
             elif default is not None and plain(attr.default) != default:
                 differences.append(f"{name}.{attr.name} should default to {default!r}")
-    assert not differences, "\n".join(differences)
+    return differences

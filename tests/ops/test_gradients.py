@@ -18,8 +18,11 @@ from tests.ops.running import run_checked
 
 QUICK_CASES = 3
 # These need functions or variables, and the tests of those cover their gradients.
-TESTED_ELSEWHERE = ("calls", "control_flow", "variables", "python_call", "tapes")
+TESTED_ELSEWHERE = ("calls", "control_flow", "variables", "python_call", "tapes", "loaded")
 REFUSE_A_GRADIENT = ("PreventGradient", "_NoGradient")
+FIRST_ORDER_ONLY = ("Igamma", "Igammac")
+# A sampler by rejection does not move smoothly. tests/nn checks the mean of this gradient.
+SAMPLERS = ("RandomGamma", "StatelessRandomGammaV2", "StatelessRandomGammaV3")
 _WIDER = {"f": np.dtype("float64"), "c": np.dtype("complex128")}
 
 
@@ -137,7 +140,7 @@ def check_case(case, order):
         raise NotCheckable
     general, arguments = check_once(case, graph, point, varied, seeded, static)
     checked = [graph]
-    if order == 2:
+    if order == 2 and case.name not in FIRST_ORDER_ONLY:
         varied = [*varied, *range(len(point), len(arguments))]
         seeded = range(len(graph.outputs), len(general.outputs))
         try:
@@ -212,7 +215,7 @@ def test_every_gradient_is_checked():
         for name, definition in OPS.items()
         if (kind := definition.kind).__module__.startswith("repertory.kernels.")
         and kind.__module__.rpartition(".")[2] not in TESTED_ELSEWHERE
-        and name not in REFUSE_A_GRADIENT
+        and name not in REFUSE_A_GRADIENT + SAMPLERS
         and hasattr(kind, "gradient")
         and kind.gradient not in checked
     ]

@@ -1,9 +1,11 @@
 """Every case against TensorFlow's recorded answer, with shapes unknown, known and folded."""
 
+import contextlib
 import pathlib
 
 import pytest
 
+from repertory import errors
 from repertory.graph.op import OPS, Op
 from tests.ops.answers import answer_for, check
 from tests.ops.case import assert_close, build, build_specialized, cases_by_op
@@ -11,6 +13,8 @@ from tests.ops.running import awkward, run_checked
 
 MODEL_OPS = pathlib.Path(__file__).parents[3] / "shared" / "models" / "ops.txt"
 REWRITTEN_AT_LOAD = {"Assign", "AssignAdd", "VariableV2"}
+TESTED_WITH_FUNCTIONS = ("calls", "control_flow", "structure")
+WITHOUT_A_RESULT_TO_COMPARE = {"PrintV2", "Timestamp", "Variable", "VariableV2"}
 
 
 def with_unknown_shapes(case):
@@ -64,3 +68,23 @@ def test_no_op_hides_what_the_base_class_computes():
     for name, definition in OPS.items():
         own = {field for base in definition.kind.__mro__[:-2] for field in vars(base)}
         assert not computed & (own | {attr.name for attr in definition.signature.attrs}), name
+
+
+def test_every_op_has_a_case():
+    used = set()
+    for cases in cases_by_op().values():
+        for _, case in cases:
+            if isinstance(case.op_name, str):
+                used.add(case.op_name)
+                break
+            with contextlib.suppress(errors.Error):
+                used |= {node.kind for node in build(case)[0].walk()}
+    lacking = [
+        name
+        for name, definition in OPS.items()
+        if name not in used | WITHOUT_A_RESULT_TO_COMPARE
+        and (name[0] != "_" or name.startswith("_Fused"))
+        and definition.kind.__module__.startswith("repertory.")
+        and definition.kind.__module__.rpartition(".")[2] not in TESTED_WITH_FUNCTIONS
+    ]
+    assert not lacking

@@ -1,0 +1,116 @@
+"""What TensorFlow cannot be the judge of: limits, missing extras, and where we depart from it."""
+
+import importlib.util
+import io
+import logging
+import struct
+import time
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from repertory import errors
+from repertory.executors.evaluate import evaluate
+from repertory.graph.backprop import vjp
+from repertory.graph.builder import find_op
+from repertory.graph.tensors import as_tensor
+from repertory.kernels import text_formats
+from tests.ops.case import Case, build
+from tests.ops.cases_media import saved
+from tests.ops.running import run_checked
+
+
+def run(name, *inputs, **attrs):
+    return run_checked(*build(Case(name, inputs, attrs)))
+
+
+def gradient(name, *inputs, wrt, dy, **attrs):
+    graph, arrays = build(Case(name, inputs, attrs))
+    return evaluate(vjp(graph, wrt=[wrt], seeded=[0]), [*arrays, dy])[-1]
+
+
+def png_claiming(width, height):
+    data = bytearray(saved(Image.new("RGBA", (1, 1)), "PNG"))
+    data[16:24] = struct.pack(">II", width, height)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return as_tensor(bytes(data))
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [12_000, 2**30])
+def test_an_image_that_claims_a_huge_size_is_refused(side):
+    with pytest.raises(errors.InvalidArgumentError, match=r"values|exceeds limit"):
+        run("DecodePng", png_claiming(side, side))
+
+
+def test_a_format_that_tensorflow_lacks_is_never_opened():
+    with pytest.raises(errors.InvalidArgumentError, match="not a JPEG, PNG"):
+        run("DecodeImage", as_tensor(saved(Image.new("L", (2, 2)), "TIFF")))
+
+
+def test_a_cameras_jpeg_with_several_pictures_gives_the_first():
+    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("white", "black"))
+    data = saved(first, "MPO", save_all=True, append_images=[second])
+    assert Image.open(io.BytesIO(data)).format == "MPO"
+    (pixels,) = run("DecodeImage", as_tensor(data))
+    np.testing.assert_array_equal(pixels, np.full((8, 8, 3), 255))
+
+
+def test_a_cmyk_jpeg_gives_rgb():
+    (pixels,) = run(
+        "DecodeJpeg", as_tensor(saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG"))
+    )
+    np.testing.assert_allclose(pixels[0, 0], [0, 255, 255], atol=2)
+
+
+def test_decompression_is_bounded_over_the_whole_tensor(monkeypatch):
+    monkeypatch.setattr(text_formats, "MAX_DECOMPRESSED_BYTES", 1500)
+    packed = as_tensor([zlib.compress(bytes(1000))] * 2)
+    assert run("DecodeCompressed", packed[:1], compression_type="ZLIB")[0][0] == bytes(1000)
+    with pytest.raises(errors.InvalidArgumentError, match="over 1500 bytes"):
+        run("DecodeCompressed", packed, compression_type="ZLIB")
+
+
+def test_too_many_crosses_are_refused_before_they_are_made():
+    with pytest.raises(errors.InvalidArgumentError, match="crosses"):
+        run("SparseCrossV2", [], [], [], [np.zeros((1, 2000), np.int64)] * 3, as_tensor("x"))
+
+
+def test_a_missing_extra_is_named_before_anything_runs(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(errors.UnimplementedError, match=r"repertory\[images\]"):
+        find_op("DecodeJpeg").bind({"acceptable_fraction": 0.125})
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_matrix_that_is_not_finite_gives_nan_and_spares_its_batch(bad):
+    x = np.stack([np.eye(6, 3), np.arange(18.0).reshape(6, 3)])
+    x[1, 3, 1] = bad
+    solved = run("MatrixSolveLs", x, np.ones((2, 6, 1)), np.float64(0), fast=False)
+    for result in run("Svd", x) + solved:
+        assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
+
+
+@pytest.mark.parametrize("name", ["Sqrt", "Rsqrt", "Reciprocal"])
+def test_no_gradient_through_an_infinite_slope_is_zero(name):
+    assert gradient(name, np.zeros(1), wrt=0, dy=np.zeros(1)).tolist() == [0]
+
+
+def test_the_mean_of_a_gamma_sample_rises_with_its_shape():
+    shape, alpha = np.int32([2000, 2]), np.float64([0.5, 7])
+    dy = np.full((2000, 2), 1 / 2000)
+    slope = gradient("StatelessRandomGammaV2", shape, np.int64([1, 2]), alpha, wrt=2, dy=dy)
+    np.testing.assert_allclose(slope, 1, atol=0.05)
+
+
+def test_the_time_is_read_at_each_run():
+    before = time.time()
+    assert before <= run("Timestamp")[0] <= time.time()
+
+
+def test_printing_goes_to_the_log(caplog):
+    with caplog.at_level(logging.INFO, "repertory"):
+        run("PrintV2", as_tensor("%s\xe9"))
+    assert caplog.messages == ["%s\xe9"]
