@@ -19,7 +19,7 @@ from tests.ops.running import run_checked
 QUICK_CASES = 3
 # These need functions or variables, and the tests of those cover their gradients.
 TESTED_ELSEWHERE = ("calls", "control_flow", "variables", "python_call", "tapes", "loaded")
-REFUSE_A_GRADIENT = ("PreventGradient", "_NoGradient")
+REFUSE_A_GRADIENT = ("PreventGradient", "_NoGradient", "_Ufunc", "_NumPy")
 FIRST_ORDER_ONLY = ("Igamma", "Igammac")
 # A sampler by rejection does not move smoothly. tests/nn checks the mean of this gradient.
 SAMPLERS = ("RandomGamma", "StatelessRandomGammaV2", "StatelessRandomGammaV3")
