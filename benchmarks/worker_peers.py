@@ -37,8 +37,9 @@ class Adder:
 
 @contextlib.contextmanager
 def listening(*arguments):
-    """Run a Python program that prints a line that ends with its address, and give that."""
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as child:
+    """Run a Python program whose first line ends with its address. Give what waits for that."""
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, *arguments], text=True, **streams) as child:
         try:
             yield lambda: child.stdout.readline().split()[-1]
         finally:

@@ -158,7 +158,7 @@ def compare_with_peers(names):
 
 
 async def wait_behind_a_transfer(worker):
-    """The time of a 64 MB call, and the longest that a small call took meanwhile."""
+    """The times of a 64 MB call, of the small call right behind it, and of the slowest one."""
     large, waits, transfer = np.ones(LARGE_SIZE, np.float32), [], None
 
     async def send_large():
@@ -179,15 +179,15 @@ async def wait_behind_a_transfer(worker):
 
 
 def share_a_link():
-    print_header("Link", "64 MB call", "Small call right behind it", "Lead", "Worst meanwhile")
+    print_header("Link", "64 MB call", "Small call behind it", "Slowest meanwhile", "Lead")
     links = {"process": worker_peers.repertory, "TLS": worker_peers.repertory_over_tls}
     for name, opening in links.items():
         for loop in LOOPS:
             with ours(loop, opening()) as run:
                 samples = [run(wait_behind_a_transfer) for _ in range(ROUNDS)]
             transfer, first, worst = map(statistics.median, zip(*samples, strict=True))
-            times = duration(transfer), duration(first)
-            print_row(f"{name}, {loop}", *times, against(transfer / first, 5), duration(worst))
+            times = map(duration, (transfer, first, worst))
+            print_row(f"{name}, {loop}", *times, against(transfer / worst, 5))
 
 
 def weigh_the_router(counts=(1, 32)):

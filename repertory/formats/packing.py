@@ -50,7 +50,8 @@ _DTYPES = _PLAIN_DTYPES | {_STRING: STRING, _RESOURCE: RESOURCE, _VARIANT: VARIA
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 _TUPLE, _DTYPE, _TENSOR, _CONSTANT, _FUNCTION, _PLACEHOLDER, _REQUIRED, _BIG_INT = range(8)
-_ATOMS = (type(None), bool, float, str, bytes)
+_ATOMS = frozenset([type(None), bool, float, str, bytes])
+_PLAIN_VALUES = _ATOMS | {int}
 
 Packed: TypeAlias = Any
 T = TypeVar("T")
@@ -163,7 +164,11 @@ class Packer(_Metered):
             raise ResourceExhaustedError(f"Cannot send a value nested over {MAX_DEPTH} deep")
         if kind is tuple or kind is list:
             self._spend(len(value) * _WORK_PER_STRING)
-            return [_TUPLE, *[self.value(item, depth + 1) for item in value]]
+            packed = [_TUPLE]
+            for item in value:
+                is_plain = type(item) in _ATOMS or (type(item) is int and 0 <= item < 2**64)
+                packed.append(item if is_plain else self.value(item, depth + 1))
+            return packed
         if isinstance(value, np.dtype):
             return _DTYPE, _CODES[value]
         if kind is FunctionRef:
@@ -266,7 +271,7 @@ class Unpacker(_Metered):
 
     def _value(self, packed: Packed, depth: int) -> Any:
         if type(packed) is not tuple:
-            if type(packed) not in _ATOMS and type(packed) is not int:
+            if type(packed) not in _PLAIN_VALUES:
                 raise TypeError(f"it holds a {type(packed).__name__}")
             return packed
         if depth > MAX_DEPTH:
@@ -274,7 +279,10 @@ class Unpacker(_Metered):
         tag, *fields = packed
         if tag == _TUPLE:
             self._spend(len(fields) * _WORK_PER_STRING)
-            return tuple([self._value(field, depth + 1) for field in fields])
+            for position, field in enumerate(fields):
+                if type(field) not in _PLAIN_VALUES:
+                    fields[position] = self._value(field, depth + 1)
+            return tuple(fields)
         if tag == _FUNCTION:
             name, attrs = fields
             return FunctionRef(expect(str, name), self._attrs(attrs, depth + 1))
@@ -310,6 +318,7 @@ MALFORMED = (
     LookupError,
     NotImplementedError,
     TypeError,
+    UnimplementedError,
     ValueError,
 )
 

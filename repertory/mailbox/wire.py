@@ -12,7 +12,9 @@ Every limit is checked on what the peer announces, before anything is allocated 
 
 from __future__ import annotations
 
+import bisect
 import collections
+import operator
 import struct
 from typing import Any, Protocol, TypeAlias
 
@@ -90,7 +92,11 @@ class Bulk:
 
     def copy_range(self, destination: Bytes, start: int, stop: int) -> None:
         """Fill `destination[start:stop]`, but for the padding."""
-        for offset, part in self.parts:
+        first = bisect.bisect_right(self.parts, start, key=operator.itemgetter(0)) - 1
+        for position in range(first, len(self.parts)):
+            offset, part = self.parts[position]
+            if offset >= stop:
+                break
             low, high = max(start, offset), min(stop, offset + part.size)
             if low < high:
                 destination[low:high] = part[low - offset : high - offset]

@@ -99,7 +99,10 @@ class Segment:
             # and considers only ranges that hold a page.
             memory[first:last:_HUGE_PAGE] = 0
             _libc().madvise(self.address + first, last - first, _MADV_COLLAPSE)
-        bulk.copy_range(memory, start, stop)
+        for piece in range(start, stop, _HUGE_PAGE):
+            if piece > start:
+                os.sched_yield()  # Copies may have every core, and a small call needs one now.
+            bulk.copy_range(memory, piece, min(piece + _HUGE_PAGE, stop))
 
 
 def split(size: int, ways: int) -> list[tuple[int, int]]:

@@ -19,6 +19,7 @@ from repertory.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    PermissionDeniedError,
     UnauthenticatedError,
 )
 from repertory.mailbox.loop import logger
@@ -71,6 +72,8 @@ def write_credentials(path: FilePath, credentials: bytes) -> None:
 
 def load_credentials(path: FilePath, *, server: bool) -> ssl.SSLContext:
     advice = "`repertory keygen FILE` makes one"
+    if not isinstance(path, str | os.PathLike) or "-----BEGIN" in str(path):  # Never show a key.
+        raise InvalidArgumentError(f"credentials is a file's path, not its contents; {advice}")
     path = Path(path)
     if not path.is_file():
         raise NotFoundError(f"There is no credentials file at {path}; {advice}")
@@ -87,6 +90,8 @@ def load_credentials(path: FilePath, *, server: bool) -> ssl.SSLContext:
         context.load_verify_locations(path)
     except ssl.SSLError:
         raise InvalidArgumentError(f"{path} is not a credentials file; {advice}") from None
+    except PermissionError:
+        raise PermissionDeniedError(f"This user may not read {path}; chown it") from None
     return context
 
 

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
+import anyio
+
 import repertory as rp
 from tests.loops import until
 from tests.workers.kernels import MODULES
@@ -87,10 +89,14 @@ class Bench:
 
     async def check(self, test):
         try:
+            # With no limit, a test that hangs would hold the shared runtime.
             with (
-                rp.run_options(compile_first=True)
-                if self._compile_first
-                else contextlib.nullcontext()
+                anyio.fail_after(100),
+                (
+                    rp.run_options(compile_first=True)
+                    if self._compile_first
+                    else contextlib.nullcontext()
+                ),
             ):
                 await test()
         finally:
@@ -99,7 +105,7 @@ class Bench:
         await self.quiet()
         if self.runtime.statistics().live_handles:  # Those that `run` made go with the function.
             gc.collect()
-        await until(lambda: not self.runtime.statistics().live_handles)
+        await until(lambda: not self.runtime.statistics().live_handles, timeout=10)
         assert not any(device.restarts for device in self.runtime.statistics().devices.values())
 
 

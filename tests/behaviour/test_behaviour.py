@@ -115,7 +115,8 @@ async def test_errors_are_those_of_the_default_device(bench):
         with pytest.raises(errors.Error) as caught:
             handle = await bench.instantiate(name, attrs, target=target, **options)
             await bench.runtime.run(handle, *args)
-        return type(caught.value), str(caught.value)
+        # Other tests register executors, in this process only.
+        return type(caught.value), str(caught.value).partition("Registered factories")[0]
 
     for case in [
         ("Foo", {}, [], {}),
@@ -338,14 +339,14 @@ async def test_a_pool_passes_over_a_busy_device_and_map_keeps_the_order(bench, t
     for result, item in zip(await runtime.map(double, items, target=pool), items, strict=True):
         assert np.array_equal(result, 2 * item)
     assert runtime.statistics().devices[bench.device].completed > before + 1
-    with pytest.raises(errors.InvalidArgumentError, match="ZeroDivisionError"):
-        await runtime.map(kernels.reciprocal, [1, 2, 0, 4], target=pool)
+    with pytest.raises(errors.InvalidArgumentError):
+        await runtime.map(rp.function(lambda x, i: x[i]), [X] * 3, np.array([0, 9, 1]), target=pool)
 
 
 # Loaded models.
 
 
-@pytest.mark.parametrize("name", ["dense", "frozen", "tf2_state"])
+@pytest.mark.parametrize("name", ["dense", "frozen", "tf1_text", "tf2_state"])
 @on_every_device
 async def test_loaded_models_give_the_recorded_answers(bench, name):
     await Case(FIXTURES / name).run(bench.runtime, bench.device, rounds=2)

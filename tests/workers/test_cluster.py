@@ -9,6 +9,7 @@ import socket
 import ssl
 import stat
 import sys
+import time
 
 import anyio
 import numpy as np
@@ -142,6 +143,13 @@ async def test_a_bad_cluster_is_refused_before_any_connection(
             cluster=cluster, credentials=file and credentials.with_name(file)
         ):
             pytest.fail("It opened")
+
+
+def test_a_key_in_place_of_its_path_is_refused_and_not_shown(credentials):
+    for contents in (credentials.read_text(), credentials.read_bytes()):
+        with pytest.raises(errors.InvalidArgumentError, match="not its contents") as caught:
+            wire_tls.load_credentials(contents, server=False)
+        assert "KEY" not in str(caught.value)
 
 
 @on_both_loops
@@ -325,6 +333,38 @@ async def test_fuzzed_conversations_never_harm_a_worker(credentials):
             channel.close()
 
 
+async def test_fuzzed_replies_settle_every_call(credentials, monkeypatch, caplog):
+    rng, send, lost = random.Random(0), Channel.send, 0
+    options = rp.WorkerOptions(max_backoff=0.001)
+
+    def damage(channel, message, *args, **kwargs):
+        is_reply = isinstance(channel._receiver, Session) and type(message[-1]) is not int
+        if is_reply and rng.random() < 0.3:
+            send(channel, mutate(wire.unpack_envelope(wire.envelope_packer().pack(message)), rng))
+            message = (99,)  # Or a call whose reply was spoilt would wait for another.
+        send(channel, message, *args, **kwargs)
+
+    async with (
+        nothing_leaks(),
+        Nearby(credentials).running() as nearby,
+        open_checked(**nearby.options(), worker_options=options) as runtime,
+    ):
+        calls = [
+            (await instantiate(runtime, "XTimesTwo", FLOAT), X),
+            (await instantiate(runtime, "RemoteTimesFour"), probes.CPU[0], X),
+            (await instantiate(runtime, "Broken"),),
+        ]
+        monkeypatch.setattr(Channel, "send", damage)
+        for _ in range(120):
+            try:
+                await runtime.run(*rng.choice(calls))
+            except errors.Error as error:
+                lost += isinstance(error, errors.UnavailableError)
+        monkeypatch.undo()
+    assert lost > 10
+    assert not [record.message for record in caplog.records if record.levelname == "ERROR"]
+
+
 @on_both_loops
 async def test_heartbeats_find_a_stopped_worker_and_links_reconnect(credentials, tmp_path):
     options, gate = rp.WorkerOptions(heartbeat_timeout=1.5, max_backoff=0.05), Gate(tmp_path)
@@ -346,6 +386,18 @@ async def test_heartbeats_find_a_stopped_worker_and_links_reconnect(credentials,
             with serving(credentials, first.address) as second:
                 await until(lambda: status(runtime).pid == second.pid)
                 assert_array_equal(await runtime.run(handle, X), 2 * X)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it rests on what Linux tells of a connection")
+async def test_a_client_that_is_only_busy_keeps_its_variables(credentials):
+    variable, options = rp.Variable(X), rp.WorkerOptions(heartbeat_timeout=0.4)
+    with serving(credentials) as worker, pytest.MonkeyPatch.context() as patch:
+        keep_alive = Channel.keep_alive  # The client's own patience is not in question.
+        patch.setattr(Channel, "keep_alive", lambda self, *_: keep_alive(self, 60, 120))
+        async with open_checked(**worker.options(), worker_options=options) as runtime:
+            await runtime.run(rp.function(lambda: variable.assign_add(X)), target=WORKER)
+            time.sleep(1)
+            assert_array_equal(await runtime.read(variable), 2 * X)
 
 
 async def test_a_listening_worker_imports_and_runs_only_what_it_was_told_to(

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -47,7 +48,11 @@ async def test_a_worker_killed_mid_kernel_fails_each_call_once_and_comes_back(tm
         assert await runtime.run(kernels.pid, target=WORKER) == first != os.getpid()
         assert not psutil.Process(first).net_connections("inet")
         assert not await runtime.run(kernels.has_imported, "trio", target=WORKER)
-        for name, value in (("OPENBLAS_NUM_THREADS", b"3"), ("COLOUR", b"green")):
+        for name, value in (
+            ("OPENBLAS_NUM_THREADS", b"3"),
+            ("REPERTORY_NUM_THREADS", b"3"),
+            ("COLOUR", b"green"),
+        ):
             assert await runtime.run(kernels.environment, name, target=WORKER) == value
         options = {"target": WORKER, "done": notified.append}
         calls = [await runtime.start(kernels.hold, gate.path, **options) for _ in range(5)]
@@ -216,6 +221,48 @@ async def test_a_worker_frees_constants_and_variables_that_the_client_dropped():
             await until_quiet(runtime)
             sizes.append(worker.memory_info().rss - worker.memory_info().shared)
         assert sizes[-1] - sizes[1] < 40 << 20  # Keeping either kind would add 48 MB.
+
+
+SCRIPT = """
+import numpy as np, repertory as rp
+
+print("top level")
+with rp.open_blocking_runtime(workers=2) as runtime:
+    pool, x = runtime.pool("/job:worker"), np.arange(SIZE, dtype=np.float32)
+    results = runtime.map(rp.function(lambda x: x + 1), [x, x], target=pool)
+    assert all(np.array_equal(result, x + 1) for result in results)
+    assert "memfd:repertory" in open("/proc/self/maps").read()
+
+    @rp.kernel
+    def here():
+        return 1
+
+    try:
+        runtime.run(here, target=pool)
+    except rp.errors.UnimplementedError as error:
+        assert "other than __main__" in str(error)
+        print("done")
+"""
+
+
+def run_script(size, *prefix):
+    command = [*prefix, sys.executable, "-c", SCRIPT.replace("SIZE", str(size))]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+    assert (ended.stdout, ended.stderr, ended.returncode) == ("top level\ndone\n", "", 0)
+
+
+@linux_only
+def test_a_script_needs_no_main_guard():
+    run_script(1 << 18)
+
+
+@pytest.mark.slow
+def test_large_tensors_need_no_room_in_dev_shm():
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && "$@" && test -z "$(ls -A /dev/shm)"'
+    prefix = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("it needs a mount namespace, and so root")
+    run_script(24 << 20, *prefix)
 
 
 PARENT = """

@@ -21,7 +21,7 @@ class WorkerOptions:
     """Times are in seconds."""
 
     threads: int | None = None
-    """For each worker's BLAS. By default, as the environment says, or else a share of the cores."""
+    """For each worker's kernels. By default, as the environment says, or a share of the cores."""
     imports: Sequence[str] = ()
     """Modules that each local worker imports as it starts, such as those that register ops."""
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)

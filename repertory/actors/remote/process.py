@@ -23,7 +23,7 @@ from repertory.mailbox.loop import Loop
 from repertory.mailbox.wire_socket import HangUp, close_in_forks
 from repertory.mailbox.wire_watch import watch
 
-_THREAD_VARIABLES = (
+_BLAS_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -35,10 +35,12 @@ _SECONDS_TO_DIE = 10.0
 
 
 def thread_environment(threads: int | None, default: int) -> dict[str, str]:
-    """BLAS reads these when it is loaded, and never again."""
-    if threads is None and any(name in os.environ for name in _THREAD_VARIABLES):
-        return {}
-    return dict.fromkeys(_THREAD_VARIABLES, str(threads or default))
+    """BLAS and our native code read these when they are loaded, and never again."""
+    environment: dict[str, str] = {}
+    for names in (_BLAS_VARIABLES, ["REPERTORY_NUM_THREADS"]):
+        if threads is not None or not any(name in os.environ for name in names):
+            environment |= dict.fromkeys(names, str(threads or default))
+    return environment
 
 
 class Child:
@@ -190,7 +192,7 @@ class ProcessConnector(Connector):
             return str(error)
         fate = _describe(child.process.returncode) if has_ended else f"was killed. {error}"
         story = f"the worker process (pid {child.process.pid}) {fate}."
-        return f"{story} The end of its stderr:\n{tail}" if tail else story
+        return f"{story}\nThe end of its stderr:\n{tail}" if tail else story
 
     async def close(self, grace: float) -> None:
         """A worker ends by itself when its socket closes, once its kernel has returned."""

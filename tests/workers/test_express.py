@@ -1,0 +1,98 @@
+"""Small calls that skip the router's mailbox are still bounded, counted and settled once."""
+
+import asyncio
+import os
+import signal
+
+import anyio
+import numpy as np
+import pytest
+
+import repertory as rp
+from repertory import errors
+from repertory.actors.remote.express import Ticket
+from repertory.mailbox.wire_spin import Spinner
+from tests.loops import on_both_loops, until
+from tests.probes import FLOAT, X
+from tests.workers.leaks import nothing_leaks, until_quiet
+from tests.workers.remote import instantiate, open_checked, status
+
+
+async def warm_handle(runtime):
+    handle = await instantiate(runtime, "XTimesTwo", FLOAT)
+    for _ in range(10):
+        assert np.array_equal(await runtime.run(handle, X), 2 * X)
+    return handle
+
+
+def tickets(runtime):
+    return sum(type(call) is Ticket for call in runtime._in_flight)
+
+
+async def note_outcome(outcomes, awaitable):
+    try:
+        outcomes.append((await awaitable)[0])
+    except errors.Error as error:
+        outcomes.append(error.code.name)
+
+
+async def pause(runtime):
+    """Calls then stay in flight for as long as the test likes."""
+    pid = status(runtime).pid
+    os.kill(pid, signal.SIGSTOP)
+    await until(lambda: os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+    return pid
+
+
+@on_both_loops
+async def test_they_take_permits_outlive_their_handle_and_end_with_their_worker():
+    async with open_checked(workers=1, max_calls=3) as runtime:
+        for number, expected in (signal.SIGCONT, [2] * 5), (signal.SIGKILL, ["UNAVAILABLE"] * 3):
+            handle, outcomes = await warm_handle(runtime), []
+            pid = await pause(runtime)
+            async with anyio.create_task_group() as tasks:
+                for _ in range(5):
+                    tasks.start_soon(note_outcome, outcomes, runtime.run(handle, X))
+                await until(lambda: status(runtime).calls == 5)
+                assert (tickets(runtime), status(runtime).waiting_for_permit) == (3, 2)
+                await runtime.release(handle)
+                os.kill(pid, number)
+            # Those that waited for a permit were never sent, so the next worker serves them.
+            assert sorted(outcomes, key=str) == [2] * (5 - len(expected)) + expected
+            await until_quiet(runtime)
+
+
+@on_both_loops
+async def test_closing_cancels_them():
+    outcomes = []
+    async with nothing_leaks(), anyio.create_task_group() as tasks:
+        async with rp.open_runtime(workers=1, library=rp.testing.library(), grace=0.05) as runtime:
+            handle = await warm_handle(runtime)
+            await pause(runtime)
+            tasks.start_soon(note_outcome, outcomes, runtime.run(handle, X))
+            await until(lambda: tickets(runtime))
+        assert outcomes == ["CANCELLED"] and not runtime.statistics().calls_in_flight
+
+
+def test_a_raw_cancel_at_any_moment_loses_nothing():
+    async def main():
+        async with open_checked(workers=1) as runtime:
+            handle = await warm_handle(runtime)
+            for number in range(300):
+                tasks = [asyncio.create_task(runtime.run(handle, X + n)) for n in range(3)]
+                for _ in range(number % 12):
+                    await asyncio.sleep(0)
+                tasks[1].cancel()
+                outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+                for n, outcome in enumerate(outcomes):
+                    assert tasks[n].cancelled() or np.array_equal(outcome, 2 * (X + n))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("answer", "spins"), [(True, 1000), (False, 10)])
+def test_spinning_goes_on_only_while_it_pays(answer, spins):
+    spinner, polled = Spinner(), set()
+    for chance in range(1000):
+        assert spinner.wait(lambda _, chance=chance: polled.add(chance) or answer) == answer
+    assert len(polled) == spins
