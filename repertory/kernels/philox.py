@@ -21,7 +21,7 @@ LEAST_UNIFORM = 1e-7
 WORDS_RESERVED_PER_SAMPLE = 256
 
 
-def encrypt(key: int, low: Any, high: Any, lanes: int = 1) -> tuple[Any, Any, Any, Any]:
+def encrypt(key: Any, low: Any, high: Any, lanes: int = 1) -> tuple[Any, Any, Any, Any]:
     """The four words for a counter whose halves are integers, or arrays of uint64.
 
     One long integer can hold many counters, 64 bits apart. `lanes` has a one where each begins.

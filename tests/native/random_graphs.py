@@ -168,6 +168,18 @@ class Grower:
         first, second = strided_slice(x, i), strided_slice(x, j)
         return strided_slice_update(strided_slice_update(x, i, second), j, first)
 
+    def step_through_another_dtype(self, x):
+        """Elements move as complex numbers or as halves."""
+        dtype = np.dtype(self.pick(["float16", "complex64", "complex128"]))
+        small = self.cast(self.cast(x, DTYPES[0]), DTYPES[2])
+        grower = Grower(self.rng, [ops.Cast(small, DstT=dtype)], self.depth)
+        grower.index = self.index
+        names = ["transpose", "reshape", "slice", "update", "swap_rows", "pad", "gather", "stack"]
+        y = grower.values[0]
+        for _ in range(3):
+            y = getattr(grower, f"step_{self.pick(names)}")(y) or y
+        return ops.Cast(y + y, DstT=DTYPES[4])
+
     def step_divide(self, x):
         divisor = ops.Maximum(ops.Abs(self.partner(x)), 1)
         return self.pick([ops.FloorMod, ops.FloorDiv])(x, divisor)

@@ -65,7 +65,7 @@ class Draw(Step):
         *source, samples = span.pointers
         stream = [code.load(pointer, UINT64) for pointer in source]
         if len(stream) == 2:
-            key, high = bits(philox.encrypt(philox.SEEDING_KEY, *stream), UINT64)
+            key, high = bits(philox.encrypt(philox.SEEDING_KEY, stream[0], stream[1]), UINT64)
             stream = [key, code.constant(0, UINT64), high]
         with code.loop(span.begin, span.end - (self.grain - 1), self.grain) as block:
             self._emit_blocks(stream, samples, block, self.grain)

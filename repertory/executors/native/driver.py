@@ -208,9 +208,9 @@ def _define_step(
     count = len(step.accesses)
     code = Code(module, [*[POINTER] * (count + len(rates)), INT64, INT64, POINTER, POINTER])
     *pointers, begin, end, scratch, fault = code.parameters
-    bounds = (0, step.extent) if block >= step.extent else (begin, end)
+    first, last = (0, step.extent) if block >= step.extent else (begin, end)
     upcoming = list(zip(pointers[count:], rates, strict=True))
-    step.emit(code, Span(pointers[:count], *bounds, block, scratch, fault, upcoming))
+    step.emit(code, Span(pointers[:count], first, last, block, scratch, fault, upcoming))
     return module.define(code, inline=inline)
 
 

@@ -27,7 +27,7 @@ BYTE = np.dtype("uint8")
 Operand: TypeAlias = Any  # A `Register`, or a Python number that takes the other operand's type.
 Index: TypeAlias = Any  # An int64 `Register` or a Python int.
 
-_SCALARS = {"b1": "i1", "f4": "float", "f8": "double", "V8": "ptr"}
+_SCALARS = {"b1": "i1", "f2": "half", "f4": "float", "f8": "double", "V8": "ptr"}
 _INSTRUCTIONS = {  # For floats, signed integers, and the rest.
     "+": ("fadd", "add", "add"),
     "-": ("fsub", "sub", "sub"),
@@ -51,8 +51,14 @@ _INSTRUCTIONS = {  # For floats, signed integers, and the rest.
 def type_name(dtype: DType | None, lanes: int = 1) -> str:
     if dtype is None:
         return "void"
+    if dtype.kind == "c":
+        return type_name(_part_of(dtype), 2 * lanes)
     scalar = _SCALARS.get(f"{dtype.kind}{dtype.itemsize}") or f"i{8 * dtype.itemsize}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def _part_of(dtype: DType) -> DType:
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
 def _literal(value: Any, dtype: DType) -> str:
@@ -66,7 +72,7 @@ def _literal(value: Any, dtype: DType) -> str:
 def _operator(symbol: str, *, reflected: bool = False) -> Any:
     def apply(self: Register, other: Operand) -> Register:
         pair = (self.like(other), self) if reflected else (self, self.like(other))
-        instruction = _INSTRUCTIONS[symbol][{"f": 0, "i": 1}.get(self.dtype.kind, 2)]
+        instruction = _INSTRUCTIONS[symbol][{"f": 0, "c": 0, "i": 1}.get(self.dtype.kind, 2)]
         dtype = BOOL if "cmp" in instruction else self.dtype
         return self.code.assign(f"{instruction} {pair[0]}, {pair[1].name}", dtype, self.lanes)
 
@@ -74,7 +80,10 @@ def _operator(symbol: str, *, reflected: bool = False) -> Any:
 
 
 class Register:
-    """A scalar, or a vector of any number of lanes. Integer `/` and `%` truncate, unguarded."""
+    """A scalar, or a vector of any number of lanes. Integer `/` and `%` truncate, unguarded.
+
+    Complex numbers can be moved, added and negated. `complex_math` does the rest.
+    """
 
     __slots__ = ("code", "dtype", "known", "lanes", "name")
 
@@ -88,6 +97,16 @@ class Register:
     @property
     def type(self) -> str:
         return type_name(self.dtype, self.lanes)
+
+    @property
+    def flat(self) -> Register:
+        """Complex numbers as their parts in turn. Any others stay as they are."""
+        lanes = self.lanes * (2 if self.dtype.kind == "c" else 1)
+        return Register(self.code, self.name, _part_of(self.dtype), lanes)
+
+    def paired(self, dtype: DType) -> Register:
+        """Invert `flat`."""
+        return Register(self.code, self.name, dtype, self.lanes // (2 if dtype.kind == "c" else 1))
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -106,7 +125,7 @@ class Register:
     equals, differs = _operator("=="), _operator("!=")
 
     def __neg__(self) -> Register:
-        if self.dtype.kind == "f":
+        if self.dtype.kind in "fc":
             return self.code.assign(f"fneg {self}", self.dtype, self.lanes)
         negated: Register = 0 - self
         return negated
@@ -126,7 +145,9 @@ class Register:
     def intrinsic(self, name: str, *others: Operand) -> Register:
         """Call `llvm.<name>`, whose operands and result all have this register's type."""
         operands = [self, *map(self.like, others)]
-        return self.code.call(f"llvm.{name}.{self.suffix}", operands, self.dtype, self.lanes)
+        callee = f"llvm.{name}.{self.suffix}"
+        result: Register = self.code.call(callee, operands, self.dtype, self.lanes)
+        return result
 
     @property
     def suffix(self) -> str:
@@ -150,13 +171,17 @@ class Register:
 
     def select(self, if_true: Operand, if_false: Operand) -> Register:
         model = if_true if isinstance(if_true, Register) else if_false
-        text = f"select {self}, {model.like(if_true)}, {model.like(if_false)}"
+        mask = self
+        if model.dtype.kind == "c" and self.lanes > 1:
+            mask = self.shuffle([lane // 2 for lane in range(2 * model.lanes)])
+        text = f"select {mask}, {model.like(if_true)}, {model.like(if_false)}"
         return self.code.assign(text, model.dtype, model.lanes)
 
     def any(self) -> Register:
         if self.lanes == 1:
             return self
-        return self.code.call(f"llvm.vector.reduce.or.{self.suffix}", [self], BOOL)
+        result: Register = self.code.call(f"llvm.vector.reduce.or.{self.suffix}", [self], BOOL)
+        return result
 
     def convert(self, dtype: DType) -> Register:
         """As C converts. A float has to be within the range of an integer dtype."""
@@ -188,6 +213,11 @@ class Register:
         """Lanes by number; those of `other`, which is as wide, follow ours. -1 is any value."""
         if list(picks) == list(range(self.lanes)):
             return self
+        if self.dtype.kind == "c":
+            parts = [2 * pick + part if pick >= 0 else -1 for pick in picks for part in (0, 1)]
+            return self.flat.shuffle(parts, None if other is None else other.flat).paired(
+                self.dtype
+            )
         first = self._as_vector()
         if len(picks) == 1 and other is None:
             return self.code.assign(f"extractelement {first}, i32 {picks[0]}", self.dtype)
@@ -229,7 +259,10 @@ class Variable:
         return kept.shuffle(range(model.lanes))
 
     def set(self, value: Operand) -> None:
-        self._model.code.emit(f"store {self._model.like(value).widened(self._lanes)}, {self._slot}")
+        code, kept = self._model.code, self._model.like(value).widened(self._lanes)
+        if self._lanes > self._model.lanes:  # This keeps LLVM from narrowing it again.
+            kept = code.assign(f"freeze {kept}", kept.dtype, kept.lanes)
+        code.emit(f"store {kept}, {self._slot}")
 
 
 class Code:
@@ -259,6 +292,8 @@ class Code:
         return Register(self, name, dtype, lanes)
 
     def constant(self, value: Any, dtype: DType, lanes: int = 1) -> Register:
+        if dtype.kind == "c":
+            return self.vector([value.real, value.imag] * lanes, _part_of(dtype)).paired(dtype)
         literal = _literal(value, dtype)
         name = literal if lanes == 1 else f"splat ({type_name(dtype)} {literal})"
         return Register(self, name, dtype, lanes, value)
@@ -288,13 +323,13 @@ class Code:
         if dtype == BOOL:
             return self.load(pointer, BYTE, at, lanes=lanes).convert(BOOL)
         address = self.offset(pointer, dtype, at)
-        text = f"load {type_name(dtype, lanes)}, {address}, align {dtype.itemsize}"
+        text = f"load {type_name(dtype, lanes)}, {address}, align {_part_of(dtype).itemsize}"
         return self.assign(text, dtype, lanes)
 
     def store(self, value: Register, pointer: Register, at: Index = 0) -> None:
         value = value.convert(BYTE) if value.dtype == BOOL else value
         address = self.offset(pointer, value.dtype, at)
-        self.emit(f"store {value}, {address}, align {value.dtype.itemsize}")
+        self.emit(f"store {value}, {address}, align {value.flat.dtype.itemsize}")
 
     def copy(self, destination: Register, source: Register, size: Index) -> None:
         """Copy bytes between ranges that do not overlap."""

@@ -121,11 +121,24 @@ class Nest(Step):
             if _collides(outer[-1], inner):
                 (down, patch_rows), (along, inner) = _split(outer.pop()), _split(inner)
                 outer += [down, along, patch_rows]
+        elif inner.size % width and inner.size < 8 * width and self._branches():
+            # Across a branch, LLVM breaks up a vector of odd length that fills several registers.
+            columns = min(inner.size, lanes)
+            rows = min(lanes // columns, 16) if outer else 1
         elif outer and inner.size < lanes:
             rows = min(lanes, 16)
+        elif outer and outer[-1].is_reduced and not inner.is_reduced and columns < inner.size:
+            columns, rows = (
+                max(width // 2, lanes),
+                4,
+            )  # The totals go to memory once for these rows.
         if rows > 1:
             outer[-1] = outer[-1]._replace(tile=min(rows, outer[-1].size))
         return [*outer, inner._replace(tile=columns)]
+
+    def _branches(self) -> bool:
+        primitives = [PRIMITIVES.get(statement.primitive) for statement in self.statements]
+        return self.may_fail or any(primitive and primitive.branches for primitive in primitives)
 
     def _choose_split(self) -> int:
         first = self.axes[0]

@@ -19,30 +19,47 @@ from repertory.executors.native.steps import Item, Move, Statement
 from repertory.executors.native.target import Target
 from repertory.executors.native.views import Buffer, View, whole
 from repertory.graph.graph import Edge, Graph, Node
-from repertory.graph.tensors import BOOL, FLOAT32, FLOAT64, INT64, INTEGER, Array, DType, TensorSpec
+from repertory.graph.tensors import (
+    BOOL,
+    COMPLEX,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    INTEGER,
+    Array,
+    DType,
+    TensorSpec,
+)
 from repertory.mailbox.breathing import breathe
 
-DTYPES = INTEGER | {BOOL, FLOAT32, FLOAT64}
+HALF = np.dtype("float16")
+DTYPES = INTEGER | COMPLEX | {BOOL, HALF, FLOAT32, FLOAT64}
+_DIFFERENT_IN_FLOAT32 = {"Bitcast", "FloorDiv", "TruncateDiv"}
 _WORTH_KEEPING_ORDER = 2**14  # Elements.
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
 VIEW_OPS = {"Const"}
+COMPLEX_OPS: set[str] = set()
+_MOVING_OPS: set[str] = set()
 
 
 class UnsupportedError(Exception):
     """A rule raises this to leave a node to its NumPy kernel."""
 
 
-def rule(names: str, *, is_view: bool = False) -> Callable[[Rule], Rule]:
+def rule(names: str, *, is_view: bool = False, only_moves: bool = False) -> Callable[[Rule], Rule]:
     """Register `lower(plan, node, *views)`, which takes and gives views as a kernel does arrays.
 
     It is first tried on a plan that is thrown away. `is_view` says that NumPy does no work either.
+    Unless it `only_moves` elements, halves reach it as float32, and complex numbers reach it only
+    if its op is among `COMPLEX_OPS`.
     """
 
     def decorate(lower: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), lower))
         VIEW_OPS.update(names.split() if is_view else ())
+        _MOVING_OPS.update(names.split() if is_view or only_moves else ())
         return lower
 
     return decorate
@@ -190,6 +207,14 @@ class Plan:
             raise UnsupportedError
         if not all(view.dtype in DTYPES and view.size for view in data):
             raise UnsupportedError
+        dtypes = {view.dtype for view in data} | {spec.dtype for spec in node.specs}
+        if HALF in dtypes and not self.target.converts_halves:
+            raise UnsupportedError
+        if node.kind not in _MOVING_OPS:
+            if dtypes & COMPLEX and node.kind not in COMPLEX_OPS:
+                raise UnsupportedError
+            if HALF in dtypes:
+                return self._lower_as_float32(node, inputs)
         try:
             results = RULES[node.kind](self, node, *node.op.group(inputs))
         except (InvalidArgumentError, UnimplementedError):  # The kernel says so, if it ever runs.
@@ -198,6 +223,30 @@ class Plan:
         if [(view.dtype, view.shape) for view in views] != [spec[:2] for spec in node.specs]:
             raise UnsupportedError  # Trusting a wrong shape would mean touching wrong memory.
         return views
+
+    def _lower_as_float32(self, node: Node, inputs: Sequence[View]) -> list[View]:
+        """NumPy too works on halves as singles, and rounds each op's result."""
+        is_cast = node.kind == "Cast"
+        rounds_twice = is_cast and inputs[0].dtype in (FLOAT64, np.complex128)
+        if rounds_twice or node.kind in _DIFFERENT_IN_FLOAT32:
+            raise UnsupportedError
+        if not is_cast and all(view.dtype != HALF for view in inputs):
+            raise UnsupportedError
+        specs = [
+            spec._replace(dtype=FLOAT32) if spec.dtype == HALF else spec for spec in node.specs
+        ]
+        results = self.lower_node(node._replace(specs=tuple(specs)), [*map(self._single, inputs)])
+        pairs = zip(results, node.specs, strict=True)
+        return [self.compute("Cast", view, dtype=spec.dtype) for view, spec in pairs]
+
+    def _single(self, view: View) -> View:
+        if view.dtype != HALF:
+            return view
+        if view.buffer.contents is None:
+            return self.compute("Cast", view, dtype=FLOAT32)
+        return view._replace(
+            buffer=self.derived(FLOAT32, [view.buffer.size], view.buffer.contents).buffer
+        )
 
     def lower_graph(self, graph: Graph, inputs: Sequence[View]) -> list[View]:
         views = {Edge(node.name): x for node, x in zip(graph.arguments, inputs, strict=True)}
@@ -218,4 +267,4 @@ def _shared_order(views: Sequence[View]) -> list[int] | None:
 
 
 def _is_positive(view: View) -> bool:
-    return view.is_number and bool(require_known(view).flat[0] > 0)
+    return view.is_number and view.dtype not in COMPLEX and bool(require_known(view).flat[0] > 0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.executors.native import division, inverses, transcendental
+from repertory.executors.native import complex_math, division, inverses, transcendental
 from repertory.executors.native.ir import Register, Variable
 from repertory.graph.tensors import BOOL, INT32, INT64, DType
 
@@ -18,7 +18,8 @@ class Primitive(NamedTuple):
     apply: Callable[..., Any]
     cycles: float = 0.5  # For each vector register.
     fails: Callable[..., Any] | None = None
-    """Gives the lanes in which integer operands are an error. `apply` is still safe on them."""
+    """Gives the lanes that NumPy has to see to, unless they are floats. `apply` is safe on them."""
+    branches: bool = False  # It has a slow path for rare operands.
 
 
 def _by_kind(floats: Any, integers: Any, booleans: Any = None) -> Callable[..., Any]:
@@ -93,6 +94,8 @@ def _shift_count(y: Register) -> Register:
 
 def cast(x: Register, dtype: DType) -> Any:
     """A float that is out of range gives what this processor's own conversion gives."""
+    if x.dtype != dtype and "c" in (x.dtype.kind, dtype.kind):
+        return _cast_complex(x, dtype)
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.convert(dtype)
     if not x.code.target.triple.startswith("x86_64"):
@@ -107,6 +110,14 @@ def cast(x: Register, dtype: DType) -> Any:
     least = np.iinfo(wide).min
     fits = x.intrinsic("fabs") < -float(least)
     return fits.select(x.convert(wide), least).convert(dtype)
+
+
+def _cast_complex(x: Register, dtype: DType) -> Any:
+    if dtype.kind != "c":
+        is_zero = complex_math.equal(x, x.like(0))
+        return ~is_zero if dtype == BOOL else cast(complex_math.real(x), dtype)
+    parts = x.flat.convert(np.finfo(dtype).dtype)
+    return parts.paired(dtype) if x.dtype.kind == "c" else complex_math.join(parts, parts.like(0))
 
 
 def _is_outside(index: Register, count: Register) -> Any:
@@ -149,9 +160,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "Sigmoid": Primitive(transcendental.sigmoid, 11),
     "Erf": Primitive(transcendental.erf, 18),
     "Erfc": Primitive(transcendental.erfc, 24),
-    "Sin": Primitive(transcendental.sin, 12),
-    "Cos": Primitive(transcendental.cos, 12),
-    "Tan": Primitive(transcendental.tan, 16),
+    "Sin": Primitive(transcendental.sin, 12, branches=True),
+    "Cos": Primitive(transcendental.cos, 12, branches=True),
+    "Tan": Primitive(transcendental.tan, 16, branches=True),
     "Asin": Primitive(inverses.asin, 14),
     "Acos": Primitive(inverses.acos, 14),
     "Atan": Primitive(inverses.atan, 14),
@@ -164,8 +175,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "Pow": Primitive(_by_kind(_float_power, _integer_power), 50, lambda x, y: y < 0),
     "FloorDiv": Primitive(division.floor_quotient, 16, _divides_by_zero),
     "TruncateDiv": Primitive(division.quotient, 12, _divides_by_zero),
-    "FloorMod": Primitive(division.floor_remainder, 16, _divides_by_zero),
-    "TruncateMod": Primitive(division.remainder, 12, _divides_by_zero),
+    "FloorMod": Primitive(division.floor_remainder, 16, _divides_by_zero, branches=True),
+    "TruncateMod": Primitive(division.remainder, 12, _divides_by_zero, branches=True),
     "Equal": Primitive(lambda x, y: x.equals(y)),
     "NotEqual": Primitive(lambda x, y: x.differs(y)),
     "Less": Primitive(operator.lt),
@@ -195,10 +206,27 @@ PRIMITIVES: dict[str, Primitive] = {
 UFUNCS = {
     "copysign": Primitive(lambda x, y: x.intrinsic("copysign", y)),
     "exp2": Primitive(transcendental.exp2, 8),
-    "floor_divide": Primitive(division.python_quotient, 24),
+    "floor_divide": Primitive(division.python_quotient, 24, branches=True),
     "hypot": Primitive(inverses.hypot, 20),
     "log2": Primitive(transcendental.log2, 12),
     "log10": Primitive(transcendental.log10, 30),
     "signbit": Primitive(inverses.has_sign_bit),
 }
 PRIMITIVES |= UFUNCS
+
+# Each op that takes or gives complex numbers is the primitive of its name after "complex ".
+_OF_COMPLEX = {
+    **{name: PRIMITIVES[name] for name in ("Cast", "Add", "AddV2", "Sub", "Neg", "SelectV2")},
+    "Complex": Primitive(complex_math.join, 1),
+    "Real": Primitive(complex_math.real),
+    "Imag": Primitive(complex_math.imaginary),
+    "Conj": Primitive(complex_math.conjugate, 1),
+    "ComplexAbs": Primitive(complex_math.size, 10),
+    "Mul": Primitive(complex_math.multiply, 3),
+    "RealDiv": Primitive(complex_math.divide, 12),
+    "Equal": Primitive(complex_math.equal, 2),
+    "NotEqual": Primitive(lambda z, w: ~complex_math.equal(z, w), 2),
+    "Exp": Primitive(complex_math.exp, 16, complex_math.is_beyond_exp),
+}
+COMPLEX_PRIMITIVES = {name: f"complex {name}" for name in _OF_COMPLEX}
+PRIMITIVES |= {COMPLEX_PRIMITIVES[name]: primitive for name, primitive in _OF_COMPLEX.items()}

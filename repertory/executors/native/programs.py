@@ -144,7 +144,7 @@ class ResumableNative(Native):
         program, advance = self.program, self.program.builtin()
 
         def steps(run: RunContext, inputs: list[Tensor]) -> Steps:
-            results = yield from _drive(advance, run, inputs)
+            results: Sequence[Tensor] | None = yield from _drive(advance, run, inputs)
             if results is None:
                 results = yield from _fall_back(program, context, run, inputs)
             return results

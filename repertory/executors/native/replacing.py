@@ -67,7 +67,8 @@ class _Compiler(RegionCompiler):
             return math.prod(shape_of(node)) == 1 and _NUMPY_IS_AS_QUICK > 0
         if node.kind in ("_ArgMax", "_ArgMin"):  # NumPy searches a row in one pass.
             *rows, length = shape_of(region.arguments[0])
-            return shape_of(node) == tuple(rows) and length >= 256 and self._threads == 1
+            axis = region.by_name[node.inputs[1].node].attrs["value"].item()
+            return axis in (-1, len(rows)) and length >= 256 and self._threads == 1
         if getattr(node.op, "ufunc", None) is None and not node.kind.endswith("Ufunc"):
             return False
         has_svml = self._target.vector_bytes == 64 and self._threads <= 2

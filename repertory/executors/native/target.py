@@ -17,8 +17,8 @@ THREADS_VARIABLE = "REPERTORY_NUM_THREADS"
 
 _X86_FEATURES = {
     "x86-64": "+sse2",
-    "haswell": "+avx2,+fma",
-    "skylake-avx512": "+avx2,+fma,+avx512f",
+    "haswell": "+avx2,+fma,+f16c",
+    "skylake-avx512": "+avx2,+fma,+f16c,+avx512f",
 }
 
 
@@ -29,6 +29,10 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int  # Vector registers.
     has_fma: bool
+
+    @property
+    def converts_halves(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features.split(",")
 
 
 @functools.cache

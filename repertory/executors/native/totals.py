@@ -29,7 +29,7 @@ class Total:
         self._combine = PRIMITIVES[primitive].apply
         start = code.constant(self.identity, dtype, lanes)
         self._recent = Variable(start)
-        self._is_long = primitive == "AddV2" and dtype.kind == "f" and terms > _PLAIN_ADDITIONS
+        self._is_long = primitive == "AddV2" and dtype.kind in "fc" and terms > _PLAIN_ADDITIONS
         if self._is_long:
             self._earlier, self._error = Variable(start), Variable(start)
             self._count = Variable(code.index(0))
@@ -51,5 +51,5 @@ class Total:
         if not self._is_long:
             return self._recent.get()
         error = self._error.get()  # It is NaN once the sum is infinite.
-        error = (error.intrinsic("fabs") < math.inf).select(error, 0)
-        return self._earlier.get() + (self._recent.get() + error)
+        finite = (abs(error.flat) < math.inf).select(error.flat, 0).paired(error.dtype)
+        return self._earlier.get() + (self._recent.get() + finite)

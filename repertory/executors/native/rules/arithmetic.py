@@ -7,13 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from repertory.executors.native.plan import Plan, UnsupportedError, require_known, rule, shape_of
-from repertory.executors.native.primitives import PRIMITIVES, UFUNCS
+from repertory.executors.native.ir import BYTE
+from repertory.executors.native.plan import (
+    COMPLEX_OPS,
+    Plan,
+    UnsupportedError,
+    require_known,
+    rule,
+    shape_of,
+)
+from repertory.executors.native.primitives import COMPLEX_PRIMITIVES, PRIMITIVES, UFUNCS
 from repertory.executors.native.sequences import Scan
 from repertory.executors.native.views import View
 from repertory.graph.graph import Node
 from repertory.graph.op import OPS
-from repertory.graph.tensors import BOOL, INT32
+from repertory.graph.tensors import BOOL, COMPLEX, INT32
 from repertory.kernels.reductions import reduction_axes, single_axis
 
 _MAX_SEARCHED = 2**16
@@ -23,18 +31,23 @@ _COMBINERS = {
     "Prod": "Mul",
     "Max": "Maximum",
     "Min": "Minimum",
-    "All": "LogicalAnd",
-    "Any": "LogicalOr",
 }
 
 
-@rule(" ".join(PRIMITIVES.keys() & OPS.keys()))
+COMPLEX_OPS.update(COMPLEX_PRIMITIVES, ["Sum", "Mean", "Cumsum"])
+
+
+@rule(" ".join({*PRIMITIVES, *COMPLEX_PRIMITIVES} & OPS.keys()))
 def _elementwise(plan: Plan, node: Node, *operands: View) -> View:
     dtype = node.specs[0].dtype
     if node.attrs.get("Truncate") or not node.attrs.get("incompatible_shape_error", True):
         raise UnsupportedError
     source = operands[0].dtype
     if node.kind == "Bitcast" and (source == BOOL or source.itemsize != dtype.itemsize):
+        raise UnsupportedError
+    if not COMPLEX.isdisjoint([dtype, operands[-1].dtype]):
+        return plan.compute(COMPLEX_PRIMITIVES[node.kind], *operands, dtype=dtype)
+    if node.kind not in PRIMITIVES:
         raise UnsupportedError
     return plan.compute(node.kind, *operands, dtype=dtype)
 
@@ -66,14 +79,19 @@ def _scan(plan: Plan, node: Node, x: View, axis_view: View) -> View:
     return plan.reshape(totals, x.shape)
 
 
-@rule(" ".join(_COMBINERS))
+@rule(" ".join([*_COMBINERS, "All", "Any"]))
 def _reduce(plan: Plan, node: Node, x: View, indices: View) -> View:
     axes = reduction_axes(require_known(indices), len(x.shape))
+    if x.dtype == BOOL:  # Vectors of bytes are much quicker to shuffle than masks are.
+        combiner = "Minimum" if node.kind in ("All", "Min") else "Maximum"
+        flags = plan.reduce(combiner, plan.compute("Cast", x, dtype=BYTE), axes)
+        return plan.reshape(plan.compute("Cast", flags, dtype=BOOL), shape_of(node))
     total = plan.reduce(_COMBINERS[node.kind], x, axes)
     if node.kind == "Mean":
-        if x.dtype.kind != "f":
+        if x.dtype.kind not in "fc":
             raise UnsupportedError
-        total = plan.compute("RealDiv", total, x.size // total.size)
+        divide = COMPLEX_PRIMITIVES["RealDiv"] if x.dtype in COMPLEX else "RealDiv"
+        total = plan.compute(divide, total, x.size // total.size)
     return plan.reshape(total, shape_of(node))
 
 

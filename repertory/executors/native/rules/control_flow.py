@@ -44,7 +44,7 @@ def _assign(plan: Plan, targets: Sequence[View], values: Sequence[View]) -> None
         plan.add(Move(source, target.buffer))
 
 
-@rule("While StatelessWhile")
+@rule("While StatelessWhile", only_moves=True)
 def _while(plan: Plan, node: Node, initial: list[View]) -> list[View]:
     if not isinstance(body := node.attrs["body"], Graph) or len(body.outputs) != len(initial):
         raise UnsupportedError
@@ -78,7 +78,7 @@ def _hoist(plan: Plan, block: list[Any], varying: set[Buffer]) -> None:
             varying.update(item.writes())
 
 
-@rule("If StatelessIf Case StatelessCase")
+@rule("If StatelessIf Case StatelessCase", only_moves=True)
 def _branch(plan: Plan, node: Node, selector: View, inputs: list[View]) -> list[View]:
     op: Any = node.op
     if selector.shape:
@@ -101,7 +101,7 @@ def _assert(plan: Plan, node: Node, condition: View, *data: Any) -> tuple[()]:
     return ()
 
 
-@rule("_Require")
+@rule("_Require", only_moves=True)
 def _require(plan: Plan, node: Node, x: View, condition: View) -> View:
     plan.compute("require", condition)
     return x

@@ -29,7 +29,7 @@ def _row(plan: Plan, node: Node, x: View, index: View) -> View:
     return _at(plan, x, 0, index)
 
 
-@rule("_SetRow")
+@rule("_SetRow", only_moves=True)
 def _set_row(plan: Plan, node: Node, x: View, index: View, item: View) -> View:
     if item.shape != x.shape[1:]:
         raise UnsupportedError
@@ -38,7 +38,7 @@ def _set_row(plan: Plan, node: Node, x: View, index: View, item: View) -> View:
     return result
 
 
-@rule("_IndexUpdate")
+@rule("_IndexUpdate", only_moves=True)
 def _update_at_index(plan: Plan, node: Node, x: View, index: View, value: View) -> View:
     result = plan.copy_of(x)
     plan.write(_at(plan, result, node.attrs["axis"] % len(x.shape), index, wraps=True), value)
@@ -57,7 +57,7 @@ def _dynamic_slice(plan: Plan, node: Node, x: View, begin: View) -> View:
     return x
 
 
-@rule("GatherV2")
+@rule("GatherV2", only_moves=True)
 def _gather(plan: Plan, node: Node, x: View, indices: View, axis_view: View) -> View:
     axis = require_known(axis_view).item() % len(x.shape)
     batch, shape = gather_plan(x.shape, indices.shape, axis, node.attrs["batch_dims"])
@@ -75,7 +75,7 @@ def take(plan: Plan, x: View, axis: int, indices: View, batch: int = 0) -> View:
     return plan.compute("gather", table, plan.reshape(positions, spread), dtype=x.dtype)
 
 
-@rule("ReverseSequence")
+@rule("ReverseSequence", only_moves=True)
 def _reverse_sequence(plan: Plan, node: Node, x: View, lengths: View) -> View:
     ahead = [node.attrs["batch_dim"], node.attrs["seq_dim"]]
     order = [*ahead, *(axis for axis in range(len(x.shape)) if axis not in ahead)]
@@ -102,7 +102,7 @@ def positions_of(
     return positions
 
 
-@rule("GatherNd")
+@rule("GatherNd", only_moves=True)
 def _gather_by_vectors(plan: Plan, node: Node, x: View, indices: View) -> View:
     positions = positions_of(plan, node, indices, x.shape, x.strides)
     kept = x.strides[indices.shape[-1] :]

@@ -43,7 +43,7 @@ def _slice(plan: Plan, node: Node, x: View) -> Any:
     return _window(node, x)
 
 
-@rule("_SliceUpdate")
+@rule("_SliceUpdate", only_moves=True)
 def _update_slice(plan: Plan, node: Node, x: View, value: View) -> View:
     result = plan.copy_of(x)
     plan.write(_window(node, result), value)
@@ -60,24 +60,24 @@ def _join(plan: Plan, node: Node, pieces: list[View], axis: int) -> View:
     return result
 
 
-@rule("ConcatV2")
+@rule("ConcatV2", only_moves=True)
 def _concatenate(plan: Plan, node: Node, pieces: list[View], axis: View) -> View:
     return _join(plan, node, pieces, require_known(axis).item())
 
 
-@rule("Pack")
+@rule("Pack", only_moves=True)
 def _stack(plan: Plan, node: Node, pieces: list[View]) -> View:
     shape = list(shape_of(node))
     shape[node.attrs["axis"]] = 1
     return _join(plan, node, [plan.reshape(x, shape) for x in pieces], node.attrs["axis"])
 
 
-@rule("PadV2")
+@rule("PadV2", only_moves=True)
 def _pad(plan: Plan, node: Node, x: View, paddings: View, value: View) -> View:
     return plan.pad(x, require_known(paddings).tolist(), value)
 
 
-@rule("MirrorPad")
+@rule("MirrorPad", only_moves=True)
 def _mirror_pad(plan: Plan, node: Node, x: View, paddings: View) -> View:
     edge = int(node.attrs["mode"] == "REFLECT")
     for axis, (before, after) in enumerate(require_known(paddings).tolist()):

@@ -82,5 +82,5 @@ def _segments(plan: Plan, node: Node, data: View, ids: View, _: View) -> View:
         raise UnsupportedError
     rows = plan.compute("Maximum", plan.compute("Cast", ids, dtype=INT64), -1)
     rows = plan.checked_index(plan.compute("AddV2", rows, 1), count + 1)
-    start = plan.constant(op.start(data.dtype), data.dtype).broadcast((count + 1, *inner))
+    start = plan.constant(op.start(op.output_dtypes[0]), data.dtype).broadcast((count + 1, *inner))
     return _scatter(plan, op.reduction, start, rows, data).slice(0, 1, count)
