@@ -27,8 +27,11 @@ import repertory as rp
 from benchmarks import harness, peers
 from benchmarks.harness import against, duration
 
-MODELS = {"small MLP": (32, 128, 64, 10), "wide MLP": (256, 1024, 1024, 10)}
-HEAVY = (64, 2048, 2048, 2048, 10)
+MODELS = {
+    "53 kB MLP": (32, 128, 64, 10),
+    "5 MB MLP": (256, 1024, 1024, 10),
+    "34 MB MLP": (64, 2048, 2048, 2048, 10),
+}
 CALLERS = 64
 OURS = "repertory"
 POOL_SIZES = (1, 4)
@@ -237,15 +240,17 @@ async def measure_storm(folder, x, rounds):
             harness.print_row(name, f"{before:,.0f}/s", f"{after:,.0f}/s", f"{after / before:.0%}")
 
 
-async def measure_loading(folder, x, other):
+async def measure_loading(serving, loading):
+    folder, x = serving
     async with rp.open_runtime() as runtime, warm_batcher(runtime, folder, x) as batcher:
+        idle = functools.partial(asyncio.sleep, 1)
 
         async def load_other():
-            async with warm_batcher(runtime, other, np.zeros((1, HEAVY[0]), np.float32)):
+            async with warm_batcher(runtime, *loading):
                 pass
 
-        for label, beside in (("nothing", asyncio.sleep(1)), ("a 34 MB model loads", load_other())):
-            task, latencies, began = asyncio.create_task(beside), [], time.perf_counter()
+        for label, beside in (("nothing", idle), ("the largest loads", load_other)):
+            task, latencies, began = asyncio.create_task(beside()), [], time.perf_counter()
             while not task.done():
                 await closed_loop(lambda: batcher.run({"x": x}), 0.05, latencies)
             await task
@@ -258,10 +263,10 @@ async def measure_loading(folder, x, other):
 def main(parts, rounds, scratch):
     print(harness.machine())
     random, cases = np.random.default_rng(1), []
-    for label, sizes in [*MODELS.items(), ("heavy", HEAVY)]:
+    for label, sizes in MODELS.items():
         export(scratch / label, sizes)
         cases.append((label, scratch / label, np.float32(random.normal(size=(1, sizes[0])))))
-    *cases, (_, heavy, heavy_x) = cases
+    small, _, large = (case[1:] for case in cases)
     if "http" in parts:
         title = f"HTTP, {CALLERS} connections: requests, p99"
         harness.print_header(title, OURS, *PEERS, "Lead in requests", "Lead in p99")
@@ -273,17 +278,17 @@ def main(parts, rounds, scratch):
             asyncio.run(measure_batcher(*case, rounds, target=3))
     if "storm" in parts:
         harness.print_header("2,000 calls time out at once", "Before", "Just after", "Share")
-        asyncio.run(measure_storm(heavy, heavy_x, rounds))
+        asyncio.run(measure_storm(*large, rounds))
     if "loading" in parts:
-        harness.print_header("Small MLP, while", "For", "Calls", "p50", "p99", "Slowest")
-        asyncio.run(measure_loading(*cases[0][1:], heavy))
+        harness.print_header("Serving the smallest, while", "For", "Calls", "p50", "p99", "Slowest")
+        asyncio.run(measure_loading(small, large))
 
 
 if __name__ == "__main__":
     every_part = ["http", "batcher", "storm", "loading"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=every_part, default=every_part)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--serve", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:

@@ -1,5 +1,7 @@
 """Which functions a batcher takes, and that each row then gets what it would get alone."""
 
+import contextvars
+
 import numpy as np
 import pytest
 import trio
@@ -12,6 +14,7 @@ RNG = np.random.default_rng(0)
 W = RNG.normal(size=(6, 6)) / 2
 TABLE = RNG.normal(size=(10, 6))
 WEIGHTS = rp.Variable(W)
+SCALE = contextvars.ContextVar("scale", default=2)
 COUNTER = rp.Variable(0.0)
 
 
@@ -134,6 +137,14 @@ REFUSED = {
     "noisy": (lambda x: x + rp.random.normal(rp.random.key(0), x.shape), "position"),
     "divided by the count": (lambda x: x / len(x), "number of rows"),
     "counted": (lambda x: (x, len(x)), "number of rows"),
+    "summed copies": (
+        lambda x: x + np.broadcast_to(WEIGHTS.read()[0], x.shape).sum(0),
+        "number of rows",
+    ),
+    "weights turned": (
+        lambda x: x @ (WEIGHTS.read().T if len(x) > 1 else WEIGHTS.read()),
+        "number of rows",
+    ),
     "described": (lambda x: (x, f"{len(x)} rows"), "number of rows"),
     "special alone": (lambda x: np.sin(x) if len(x) == 1 else np.cos(x), "number of rows"),
     "special when many": (lambda x: x + (len(x) > 4), "number of rows"),
@@ -150,6 +161,7 @@ REFUSED = {
     "one branch for all": (lambda x: rp.cond(x.sum() > 0, np.sin, np.cos, x), "all the rows"),
     "one loop for all": (halved_until_small, "all the rows"),
     "stateful": (counted, "stateful"),
+    "per caller": (lambda x: x * SCALE.get(), "SCALE, a ContextVar"),
     "calls a kernel": (lambda x: opaque(x) + 1, "assume_independent"),
 }
 

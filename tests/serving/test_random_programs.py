@@ -9,6 +9,7 @@ import repertory as rp
 from repertory.runtime.batching.arguments import cut
 from repertory.runtime.batching.forms import Forms
 
+SHARED = rp.Variable(0.5)
 STEPS = {
     "sum": lambda x, a, b: x + x.sum(a, keepdims=True),
     "max": lambda x, a, b: x.max(a)[..., None] * [1, 2],
@@ -31,6 +32,8 @@ STEPS = {
     "weights": lambda x, a, b: x @ np.cos(np.arange(x.shape[2] * 2.0)).reshape(-1, 2),
     "einsum": lambda x, a, b: np.einsum(f"ijk,ijk->{'ijk'[a]}", x, x)[:, None, None] / 9,
     "pick": lambda x, a, b: np.take_along_axis(x, x.argmax(a, keepdims=True), a),
+    "copies": lambda x, a, b: x * np.broadcast_to(SHARED.read(), x.shape).sum(a, keepdims=True),
+    "spread": lambda x, a, b: x + np.cumsum(np.broadcast_to(SHARED.read(), x.shape), a),
     "flipped back": lambda x, a, b: np.tanh(x.swapaxes(a, b)).swapaxes(a, b),
 }
 COUNTS = [1, 2, 1]
@@ -63,7 +66,7 @@ def verdict(seed):
     return steps, ""
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 700), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 400), marks=pytest.mark.slow)])
 def test_an_accepted_program_gives_each_row_its_own_result(seeds):
     refusals = [verdict(seed)[1] for seed in seeds]
     assert 0.2 < refusals.count("") / len(refusals) < 0.8

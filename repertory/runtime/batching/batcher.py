@@ -116,7 +116,8 @@ class Batcher:
         """
         if self._state != "open" or not self._loop.is_current():
             self._require_open()
-        await self._loop.checkpoint_if_cancelled()
+        if (check := self._loop.cancellation_check()) is not None:
+            await check
         if len(self._members) >= self._max_calls:
             raise ResourceExhaustedError(
                 f"The batcher of {self._function.name} has {len(self._members)} calls already, "
@@ -131,7 +132,7 @@ class Batcher:
         try:
             key, member.leaves = take_apart_quickly(args, kwargs) or (None, ())
             if (admitted := self._admitted.get(key)) is None:
-                args, kwargs = await self._as_arrays(args, kwargs)
+                args, kwargs = await self._as_arrays(args, kwargs, member.leaves)
                 key, member.leaves = take_apart_quickly(args, kwargs) or _take_apart(args, kwargs)
                 admitted = self._admitted.get(key)
             if admitted is None:
@@ -203,17 +204,17 @@ class Batcher:
             self._forget()
             raise
 
-    async def _as_arrays(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    async def _as_arrays(
+        self, args: Any, kwargs: Any, arrays: Sequence[Any] = ()
+    ) -> tuple[Any, Any]:
         """Models and library functions make arrays of lists, which are containers to the rest."""
         function, names = self._function, getattr(self._function, "inputs", None)
         if names is None and not isinstance(function, InstantiatedFunction | NamedFunction):
             return args, kwargs
+        if arrays and all(x.dtype.kind in "biufc" for x in arrays):
+            return args, kwargs  # Left as they are, the next such call is known at a glance.
         if (bound := function.lookup(args, kwargs)) is None:
             bound = await self._off_loop(function.resolve, args, kwargs).wait_or_cancel()
-        if (quick := take_apart_quickly(args, kwargs)) and all(
-            x.dtype.kind in "biufc" for x in quick[1]
-        ):
-            return args, kwargs  # As they are, the next such call will be known at a glance.
         return ((dict(zip(names, bound[1], strict=True)),) if names else tuple(bound[1])), {}
 
     def _admit(self, key: Hashable, args: Any, kwargs: Any, member: Member) -> None:
@@ -325,6 +326,6 @@ class Batcher:
         self._consider(queue)
 
 
-def _take_apart(args: Any, kwargs: Any) -> tuple[Callable, Hashable, Sequence[Any]]:
+def _take_apart(args: Any, kwargs: Any) -> tuple[Hashable, Sequence[Any]]:
     leaves, structure = trees.flatten((args, kwargs))
     return (structure, *map(leaf_key, leaves)), leaves

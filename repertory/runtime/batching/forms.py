@@ -14,7 +14,7 @@ import numpy as np
 from repertory.errors import Error
 from repertory.graph import trees
 from repertory.runtime.batching.arguments import Widths, leaf_key
-from repertory.runtime.batching.proof import NotBatchable, Proof, linked, refusal, require_stateless
+from repertory.runtime.batching.proof import NotBatchable, Proof, refusal, require_stateless
 from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
 
 MAX_FORMS = 256
@@ -64,10 +64,6 @@ class Form:
                 self._proved.setdefault(bound[0], {})[rows] = proof.widths
         return proof.widths
 
-    def ignores_its_size(self) -> bool:
-        """Whether Python never read a size, so that a few sizes speak for all those between."""
-        return all(not getattr(concrete, "reads_sizes", True) for concrete in list(self._proved))
-
     def with_rows(self, leaves: Sequence[Any], rows: int) -> list[Any]:
         """The same call with its first row repeated, which takes no memory."""
         resized = list(leaves)
@@ -83,13 +79,13 @@ class Form:
         try:
             return self._function.resolve(*self.call_from(self.with_rows(leaves, rows)))
         except Exception as error:
-            raise _DoesNotFit(
+            raise DoesNotFit(
                 f"Cannot batch {self._function.name}: it fails on {rows} row{'s' * (rows > 1)}, "
                 f"so call it with runtime.run. {error}"
             ) from error
 
 
-class _DoesNotFit(NotBatchable):
+class DoesNotFit(NotBatchable):
     pass
 
 
@@ -105,16 +101,15 @@ class Forms:
         leaves, structure = trees.flatten((args, kwargs))
         choices = list(self._choices(leaves, structure))
         known = (self._known.get(_key(leaves, structure, batched)) for batched in choices)
+        concrete, _ = self._function.resolve(args, kwargs)  # Its own faults come first.
+        require_stateless(self._function.name, concrete, trust_opaque=self._is_trusted)
         if (form := next(filter(None, known), None)) is None:
-            concrete, _ = self._function.resolve(args, kwargs)  # Its own faults come first.
-            require_stateless(self._function.name, linked(concrete), trust_opaque=self._is_trusted)
             form = self._choose(leaves, structure, choices)
             if len(self._known) >= MAX_FORMS:
                 self._known.pop(next(iter(self._known)), None)
             self._known[_key(leaves, structure, form.batched)] = form
         rows = len(leaves[form.batched[0]])
-        if not self._is_trusted and 0 < rows <= self._max_rows and not form.ignores_its_size():
-            self._function.resolve(args, kwargs)
+        if not self._is_trusted and 0 < rows <= self._max_rows:
             form.prove(leaves, [rows])
         return form, rows
 
@@ -144,7 +139,7 @@ class Forms:
             form = Form(self._function, structure, batched)
             try:
                 form.prove(leaves, [self._max_rows])
-            except _DoesNotFit as error:
+            except DoesNotFit as error:
                 failures.append(error)
             except NotBatchable as error:
                 if list(batched) == arrays:  # Sharing some would only hide that it mixes rows.
@@ -152,7 +147,7 @@ class Forms:
                 failures.append(error)
             else:
                 return form
-        raise min(failures, key=lambda error: type(error) is _DoesNotFit)
+        raise min(failures, key=lambda error: type(error) is DoesNotFit)
 
     def _choices(self, leaves: list[Any], structure: Any) -> Iterator[tuple[int, ...]]:
         """The arrays of each length, shortest first; then those of each argument by itself.

@@ -15,8 +15,9 @@ from repertory.graph.linking import link
 from repertory.graph.passes import specialize
 from repertory.graph.tensors import Shape, TensorSpec
 from repertory.kernels.variables import VariableOp
+from repertory.runtime.batching.facts import Fact
 from repertory.runtime.batching.places import Place
-from repertory.runtime.batching.rows import Fact, RowFollower
+from repertory.runtime.batching.rows import RowFollower
 from repertory.runtime.batching.terms import Term, Terms
 from repertory.tracer.function_object import Bound, ConcreteFunction
 
@@ -35,16 +36,19 @@ def refusal(name: str, reason: str, advice: str = _ALONE) -> NotBatchable:
 _linked: weakref.WeakKeyDictionary[ConcreteFunction, Graph] = weakref.WeakKeyDictionary()
 
 
-def linked(concrete: ConcreteFunction) -> Graph:
+def _link(concrete: ConcreteFunction) -> Graph:
     if (graph := _linked.get(concrete)) is None:
         library = concrete.library
         graph = _linked[concrete] = link(instantiate(library, concrete.ref), library)
     return graph
 
 
-def require_stateless(name: str, graph: Graph, *, trust_opaque: bool) -> None:
+def require_stateless(name: str, concrete: ConcreteFunction, *, trust_opaque: bool) -> None:
     """Reading a variable or a table is fine: a call alone would see some such snapshot too."""
-    for inner in graph.graphs():
+    for path in concrete.context_vars:
+        reason = f"it reads {path}, a ContextVar, which each caller may have set differently"
+        raise refusal(name, reason, "Pass its value as an argument")
+    for inner in _link(concrete).graphs():
         for node in inner.nodes:
             op, where = node.op, node.describe(inner.name)
             only_reads = isinstance(op, VariableOp) and not op.writes_variables
@@ -93,8 +97,8 @@ class Proof:
 
     def _follow(self, rows: int, bound: Bound) -> _Followed:
         concrete, tensors = bound
-        generic = linked(concrete)
-        require_stateless(self._name, generic, trust_opaque=False)
+        generic = _link(concrete)
+        require_stateless(self._name, concrete, trust_opaque=False)
         if len(tensors) != len(self._batched):
             raise self._depends_on_size("what it reads of its arguments", 1, rows)
         specs = [

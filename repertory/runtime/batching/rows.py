@@ -1,7 +1,6 @@
 """Follows a batch's rows through a graph that is specialised to one batch size.
 
-A value is shared by all the rows, or has them at some `Place`, or is mixed. Mixing is an error only
-once it reaches a result or a check.
+Mixing them is an error only once it reaches a result or a check.
 """
 
 from __future__ import annotations
@@ -19,7 +18,9 @@ from repertory.graph.control_flow import branches_of, invariants, loop_of
 from repertory.graph.graph import Graph, Node
 from repertory.graph.tensors import BOOL, VARIANT, Array, Shape, TensorSpec
 from repertory.mailbox.breathing import breathe
-from repertory.runtime.batching.axes import Axes, Labels, UnknownRank, axes_of
+from repertory.runtime.batching.axes import Axes, Labels, axes_of
+from repertory.runtime.batching.coordinates import TAKE_COORDINATES, by_coordinates
+from repertory.runtime.batching.facts import Fact, either
 from repertory.runtime.batching.places import Place, essence
 from repertory.runtime.batching.terms import (
     MOVES,
@@ -31,48 +32,7 @@ from repertory.runtime.batching.terms import (
 )
 
 _NEW_LISTS = ("TensorListReserve", "EmptyTensorList")
-_SCATTERS = {f"TensorScatter{how}" for how in ("Update", "Add", "Sub", "Min", "Max")}
 _ANYWHERE = Place(0)  # One row has no place of its own.
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Fact:
-    """What is known about one value."""
-
-    shape: Shape
-    term: Term
-    place: Place | None = None
-    mixed: str = ""
-    """Why it cannot be split into rows, if it cannot."""
-    holds_for_all: bool = False
-    """It is mixed, but only as `all` mixes: a batch passes a check on it if every row would."""
-    constant: Array | None = None
-    alike: frozenset[Place] | None = frozenset()
-    """For a shared value, the places where each row would meet the same. None means all."""
-    coordinates: tuple[Fact, ...] = ()
-    """What it was stacked from, along its last axis."""
-
-    @property
-    def rank(self) -> int:
-        if self.shape is None:
-            raise UnknownRank
-        return len(self.shape)
-
-    @property
-    def is_shared(self) -> bool:
-        return self.place is None and not self.mixed
-
-    def size_at(self, place: Place) -> int | None:
-        return self.shape[place.axis] if self.shape and place.axis < len(self.shape) else None
-
-    def is_alike_at(self, place: Place, rows: int) -> bool:
-        """Whether a shared value, broadcast if need be, gives each row the same."""
-        size = self.size_at(place)
-        if self.alike is None or place in self.alike or 1 in (rows, size):
-            return True
-        if self.constant is None or size is None or size % (rows * place.inner):
-            return False
-        return place.is_alike_in(self.constant, rows)
 
 
 def _shape_of(spec: TensorSpec) -> Shape:
@@ -139,12 +99,16 @@ class RowFollower:
 
     def _plain(self, node: Node, inputs: list[Fact], where: str) -> list[Fact]:
         op, first = node.op, inputs[0] if inputs else Fact(None, 0)
-        if (node.kind == "GatherNd" or node.kind in _SCATTERS) and inputs[1].coordinates:
-            inputs, axes = _by_coordinates(node, inputs)
-            parts = [x.term for x in inputs]
+        if node.kind in TAKE_COORDINATES and inputs[1].coordinates:
+            inputs, axes = by_coordinates(inputs)
+            telling = list(range(len(inputs)))
         else:
             axes = axes_of(op, inputs)
-            parts = [inputs[position].term for position in telling_inputs(op)]
+            telling = telling_inputs(op)
+        parts = [inputs[position].term for position in telling]
+        spans = tuple([_span(inputs[position], axes, position) for position in telling])
+        if node.kind == "All":  # It may check the whole batch, and repeats change nothing.
+            spans = ()
         head, facts = head_of(op, first.shape), []
         for slot, spec in enumerate(node.specs):
             fact = self._placed(node, _shape_of(spec), inputs, axes, where)
@@ -152,7 +116,7 @@ class RowFollower:
                 term = first.term
             else:
                 size = self._size_for_a_row(fact) if spec.dtype != VARIANT else None
-                term = self._terms.of((head, slot, size), parts, where)
+                term = self._terms.of((head, slot, size, spans), parts, where)
             is_stack = node.kind == "Pack" and op.attrs["axis"] in (-1, len(first.shape or ()))
             coordinates = tuple(inputs) if is_stack else ()
             facts.append(dataclasses.replace(fact, term=term, coordinates=coordinates))
@@ -166,9 +130,10 @@ class RowFollower:
         return facts
 
     def _reorders_a_row(self, x: Fact, order: Sequence[int]) -> bool:
-        if x.place is None or x.shape is None:
+        if x.mixed or x.shape is None or x.constant is not None:
             return False
-        rows = [self._rows if axis == x.place.axis else 1 for axis in range(x.rank)]
+        batch = {place.axis for place in ([x.place] if x.place else x.alike or ())}
+        rows = [self._rows if axis in batch else 1 for axis in range(x.rank)]
         moved = [axis % x.rank for axis in order if x.shape[axis] != rows[axis]]
         return moved != sorted(moved)
 
@@ -224,7 +189,7 @@ class RowFollower:
     ) -> frozenset[Place]:
         rows = self._rows
         if node.kind == "Reshape":
-            moved = (p.reshaped(inputs[0].shape, shape, rows) for p in self._all_alike(inputs[0]))
+            moved = (p.reshaped(inputs[0].shape, shape, rows) for p in inputs[0].alike_places(rows))
             return frozenset(filter(None, moved))
         if axes is None or shape is None:
             return frozenset()
@@ -236,31 +201,6 @@ class RowFollower:
             and all(x.is_alike_at(Place(a), rows) for x, a in _in_step(inputs, axes, label))
         )
 
-    def _all_alike(self, fact: Fact) -> frozenset[Place]:
-        places = (Place(axis) for axis, size in enumerate(fact.shape or ()) if size == self._rows)
-        return frozenset(p for p in places if fact.is_alike_at(p, self._rows)).union(
-            fact.alike or ()
-        )
-
-    def _either(self, a: Fact, b: Fact, shape: Shape, where: str) -> Fact:
-        """A value that is one or the other. It has the term of `a`."""
-        if a.mixed or b.mixed:
-            return Fact(shape, a.term, mixed=a.mixed or b.mixed)
-        if (place := a.place or b.place) is None:
-            if a.alike is None and b.alike is None:
-                return Fact(shape, a.term, alike=None)
-            places = self._all_alike(a) | self._all_alike(b)
-            both = (p for p in places if self._fits(a, p) and self._fits(b, p))
-            return Fact(shape, a.term, alike=frozenset(both))
-        if all(x.place == place or (x.is_shared and self._fits(x, place)) for x in (a, b)):
-            return Fact(shape, a.term, place)
-        return Fact(shape, a.term, mixed=f"{where} treats a row according to its position")
-
-    def _fits(self, shared: Fact, place: Place) -> bool:
-        """Whether a shared value can stand where each row has its own."""
-        rows = self._rows
-        return rows == 1 or (shared.size_at(place) != 1 and shared.is_alike_at(place, rows))
-
     def _branches(
         self, node: Node, branches: Sequence[Graph], inputs: list[Fact], where: str
     ) -> list[Fact]:
@@ -269,7 +209,7 @@ class RowFollower:
         for spec, options in zip(node.specs, zip(*results, strict=True), strict=True):
             fact = options[0]
             for option in options:
-                fact = self._either(fact, option, _shape_of(spec), where)
+                fact = either(fact, option, _shape_of(spec), self._rows, where)
             term = self._terms.of("branch", [x.term for x in (selector, *options)], where)
             facts.append(self._steered(dataclasses.replace(fact, term=term), selector, where))
         return facts
@@ -281,7 +221,7 @@ class RowFollower:
         carried = [i for i in range(len(inputs)) if i not in fixed]
         state = list(inputs)
         for i in carried:
-            start = self._either(inputs[i], inputs[i], _shape_of(node.specs[i]), where)
+            start = either(inputs[i], inputs[i], _shape_of(node.specs[i]), self._rows, where)
             state[i] = dataclasses.replace(
                 start, term=self._terms.of(("carried", i), [inputs[i].term], where)
             )
@@ -291,7 +231,7 @@ class RowFollower:
             results, before = self._graph(body, state), list(state)
             for i in carried:
                 known = inputs[i] if state[i].is_shared and results[i].place else state[i]
-                joined = self._either(known, results[i], state[i].shape, where)
+                joined = either(known, results[i], state[i].shape, self._rows, where)
                 state[i] = dataclasses.replace(joined, term=state[i].term)
             if all(_knowledge(state[i]) == _knowledge(before[i]) for i in carried):
                 break
@@ -318,6 +258,14 @@ def _label(labels: Labels, axis: int) -> Hashable:
     return labels[axis] if axis < len(labels) else None
 
 
+def _span(x: Fact, axes: Axes | None, position: int) -> int:
+    """How many elements the op works across. A sum of `len(x)` equal terms shows only in this."""
+    labels = axes.inputs[position] if axes and position < len(axes.inputs) else ()
+    return math.prod(
+        [n or 0 for axis, n in enumerate(x.shape or ()) if _label(labels, axis) is None]
+    )
+
+
 def _in_step(inputs: list[Fact], axes: Axes, label: Hashable) -> list[tuple[Fact, int]]:
     pairs = zip(inputs, axes.inputs, strict=False)
     return [(x, labels.index(label)) for x, labels in pairs if label in labels]
@@ -331,31 +279,3 @@ def _guards_an_assert(node: Node) -> bool:
         and any(inner.kind == "Assert" for inner in branches[1].nodes)
         and all(spec[:2] == (BOOL, ()) for spec in node.specs)
     )
-
-
-def _by_coordinates(node: Node, inputs: list[Fact]) -> tuple[list[Fact], Axes | None]:
-    """In `x[np.arange(len(x)), picks]`, the first axis of `x` goes in step with that of `picks`."""
-    x, points, *updates = inputs
-    if x.shape is None or points.shape is None:
-        return inputs, None
-    picks = [("index", axis) for axis in range(points.rank - 1)]
-    labels: list[Hashable] = []
-    chosen = []
-    for size, coordinate in zip(x.shape, points.coordinates, strict=False):
-        axis = _counts_along(coordinate.constant, size)
-        labels.append(None if axis is None or size == 1 or picks[axis] in labels else picks[axis])
-        if labels[-1] is None and not (size == 1 and axis is not None):
-            chosen.append(coordinate)
-    rest = range(len(labels), x.rank)
-    whole: Labels = [*labels, *rest]
-    picked: Labels = [*picks, *rest]
-    inputs_labels: list[Labels] = [whole, *[picks] * len(chosen), *[picked] * len(updates)]
-    return [x, *chosen, *updates], Axes(inputs_labels, whole if updates else picked)
-
-
-def _counts_along(array: Array, size: int | None) -> int | None:
-    """The axis along which a constant is `np.arange(size)`."""
-    for axis, count in enumerate(() if array is None else array.shape):
-        if count == size and np.all(np.moveaxis(array, axis, -1) == np.arange(count)):
-            return axis
-    return None

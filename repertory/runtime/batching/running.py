@@ -60,7 +60,7 @@ class BatchRunner:
             try:
                 results = await self._attempt(form, members)
             except Exception as error:
-                if len(members) == 1 or isinstance(error, (*_NO_MEMBERS_FAULT, _WrongRows)):
+                if len(members) == 1 or isinstance(error, (*_NO_MEMBERS_FAULT, WrongRows)):
                     fail_all(members, error)
                 else:
                     half = 1 << (len(members) - 1).bit_length() - 1
@@ -149,11 +149,11 @@ class BatchRunner:
                 found = f"shape {leaf.shape}" if hasattr(leaf, "shape") else type(leaf).__name__
                 reason = f"given {rows} row{'s' * (rows != 1)}, it returned a result of {found}"
                 advice = "Return only arrays, each with one row for each row of the arguments"
-                raise _WrongRows(refusal(self._name, reason, advice).message)
+                raise WrongRows(refusal(self._name, reason, advice).message)
         return [1] * len(leaves)
 
 
-class _WrongRows(NotBatchable):
+class WrongRows(NotBatchable):
     pass
 
 
