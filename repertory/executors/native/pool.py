@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import time
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _OWNED, _IS_DISMISSED, _SERIAL, _INSIDE, _JOB, _HELPERS = 0, 1, 8, 16, 24, 32
 _WORDS = _HELPERS + 8 * MAX_THREADS
 _OPEN = 1 << 32  # Added to the count of helpers inside while they may still join.
 _ABSENT, _AWAKE, _ASLEEP = range(3)  # A helper's first word. Its second is the lock it sleeps on.
+_THREAD_ID, _AVOIDED = 2, 3  # Its next: 0 while absent, and 1 + the processor that it keeps off.
+_MASK_WORDS = 16
 # A job's words, which are the parameters of `share`.
 _FUNCTION, _CONTEXT, _SCRATCH, _SCRATCH_BYTES, _NEXT, _END, _CHUNK, _DEADLINE, _THREADS = range(9)
 
@@ -112,7 +115,10 @@ def _define_helper(module: Module, state: int, work: str) -> str:
     (thread,) = code.parameters
     serial, inside = Word(code, state, _SERIAL), Word(code, state, _INSIDE)
     turns = Variable(code.index(0))
+    _word_of(code, state, thread, _AVOIDED).set(0)
+    identity = call_api(code, "PyThread_get_thread_native_id", [], INT64)
     with code.repeat():
+        _word_of(code, state, thread, _THREAD_ID).set(identity)
         seen = serial.get()
         with code.repeat() as finished:
             count = inside.get()
@@ -145,6 +151,7 @@ def _sleep(code: Code, state: int, thread: Register) -> None:
             code.constant(0, INT32),
         ]
         code.jump_if(call_api(code, "PyThread_acquire_lock_timed", waiting, INT32).equals(1), woken)
+        _word_of(code, state, thread, _THREAD_ID).set(0)
         with code.when(status.replace(_ASLEEP, _ABSENT)):
             code.leave()
 
@@ -163,6 +170,8 @@ def _define_share(module: Module, state: int, work: str, helper: str) -> None:
         inside.set(_OPEN)
         Word(code, state, _SERIAL).update("add", 1)
         with code.loop(1, threads) as thread:
+            if sys.platform == "linux":
+                _keep_apart(code, state, thread)
             _wake(code, state, thread)
             _start(code, state, thread, helper)
         code.call(work, [job, 0])
@@ -179,8 +188,30 @@ def _define_share(module: Module, state: int, work: str, helper: str) -> None:
     module.define(code, export="share")
 
 
+def _word_of(code: Code, state: int, thread: Register, word: int) -> Word:
+    return Word(code, state, thread * 8 + (_HELPERS + word))
+
+
 def _status_and_lock(code: Code, state: int, thread: Register) -> list[Word]:
-    return [Word(code, state, thread * 8 + (_HELPERS + word)) for word in (0, 1)]
+    return [_word_of(code, state, thread, word) for word in (0, 1)]
+
+
+def _keep_apart(code: Code, state: int, thread: Register) -> None:
+    """Let a helper run wherever the caller may, but for where the caller is.
+
+    Linux often wakes a thread on its waker's processor, and is slow to move one that then spins.
+    """
+    identity, avoided = (_word_of(code, state, thread, word) for word in (_THREAD_ID, _AVOIDED))
+    here, helper = code.call("sched_getcpu", [], INT32).convert(INT64), identity.get()
+    is_in_mask = (here >= 0) & (here < 64 * _MASK_WORDS)
+    with code.when(avoided.get().differs(here + 1) & helper.differs(0) & is_in_mask):
+        avoided.set(here + 1)
+        mask, size = code.allocate(f"[{_MASK_WORDS} x i64]"), 8 * _MASK_WORDS
+        status = code.call("sched_getaffinity", [code.constant(0, INT32), size, mask], INT32)
+        with code.when(status.equals(0)):
+            others = ~(code.index(1) << (here & 63))
+            code.store(code.load(mask, INT64, here >> 6) & others, mask, here >> 6)
+            code.call("sched_setaffinity", [helper.convert(INT32), size, mask], INT32)
 
 
 def _wake(code: Code, state: int, thread: Register) -> None:

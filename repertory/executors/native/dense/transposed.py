@@ -24,7 +24,7 @@ class _Phases(NamedTuple):
     """Along one axis, the positions `i * stride + phase` that the same number of taps reach."""
 
     first: int
-    count: int
+    width: int
     taps: int
 
 
@@ -62,7 +62,7 @@ def convolve_transposed(plan: Plan, dy: View, filters: View, window: Window, cha
     for phases in itertools.product(*map(_phases, window.sizes, window.strides)):
         target = total
         for axis, phase in enumerate(phases):
-            target = target.slice(2 * axis + 2, phase.first, phase.count)
+            target = target.slice(2 * axis + 2, phase.first, phase.width)
         if all(phase.taps for phase in phases):
             share = _convolve_phases(plan, dy, filters, window, steps, phases, channels)
         else:
@@ -96,7 +96,7 @@ def _convolve_phases(
     """Gives [batch, step, phase, step, phase, ..., channels]."""
     rank, (depth, outputs) = len(phases), filters.shape[-2:]
     groups = channels // depth
-    taps, counts = [phase.taps for phase in phases], [phase.count for phase in phases]
+    taps, counts = [phase.taps for phase in phases], [phase.width for phase in phases]
     *tap_strides, depth_stride, output_stride = filters.strides
     backwards = [-a * b for a, b in zip(tap_strides, window.strides, strict=True)]
     start = sum(
