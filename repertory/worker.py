@@ -1,7 +1,9 @@
 """The entry point of a worker that a runtime starts, on this machine or through Ray.
 
-    python -m repertory.worker SOCKET[,DESCRIPTOR_SOCKET] parent [MODULE ...]
-    python -m repertory.worker SOCKET,CREDENTIALS listener [MODULE ...]
+Its arguments are one of:
+
+    SOCKET[,DESCRIPTOR_SOCKET] parent [MODULE ...]
+    SOCKET,CREDENTIALS listener [MODULE ...]
 
 Each socket, and the credentials file, is an inherited descriptor. People run `repertory worker`.
 """
@@ -27,12 +29,14 @@ from repertory.mailbox.wire_tls import load_credentials
 
 
 def import_modules(names: Sequence[str]) -> None:
+    gc.freeze()  # Collections, which stall every call, then skip all that was imported.
+    gc.enable()
     for name in names:
         try:
             importlib.import_module(name)
         except ImportError as error:
             raise NotFoundError(f"Cannot import {name!r}: {error}") from error
-    gc.freeze()  # Later collections, which stall every call, then skip all that was imported.
+    gc.freeze()
 
 
 def serve_clients(listener: socket.socket, context: ssl.SSLContext, modules: Sequence[str]) -> None:
@@ -50,7 +54,8 @@ async def _serve_parent(sock: socket.socket, descriptors: socket.socket | None =
     os._exit(0 if is_clean else 1)  # A kernel may still be running, in code that exit would unload.
 
 
-def _main(inherited: str, role: str, *modules: str) -> None:
+def main() -> None:
+    _, inherited, role, *modules = sys.argv
     # A handler, unlike SIG_IGN, is not handed down to the programs that kernels start.
     signal.signal(signal.SIGINT, lambda *_: None)
     descriptors = [int(descriptor) for descriptor in inherited.split(",")]
@@ -64,7 +69,3 @@ def _main(inherited: str, role: str, *modules: str) -> None:
         context = load_credentials(f"/dev/fd/{credentials}", server=True)
         os.close(credentials)
         serve_clients(socket.socket(fileno=listener), context, modules)
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

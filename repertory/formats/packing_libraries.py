@@ -77,7 +77,9 @@ class Exporter:
             if (old := mirror.functions.get(function.name)) is None or old.thing is not function:
                 changes[function.name] = function
         batch = _Batch(self._definitions, self._numbers, packer)
-        bindings = {name: new and batch.function(new) for name, new in changes.items()}
+        bindings = {
+            name: None if new is None else batch.function(new) for name, new in changes.items()
+        }
         replaced = [mirror.functions[name] for name in bindings if name in mirror.functions]
         gains = [definition for definition in bindings.values() if definition is not None]
         counts = _count_users(gains, replaced)

@@ -20,7 +20,8 @@ class Gate:
         self.path = str(directory / name)
 
     def has(self, event):
-        return os.path.exists(f"{self.path}.{event}")
+        note = Path(f"{self.path}.{event}")
+        return note.exists() and note.stat().st_size > 0
 
     async def reach(self, event):
         from tests.loops import until  # Not above: workers would import pytest and trio too.

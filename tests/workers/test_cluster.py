@@ -365,16 +365,17 @@ async def test_fuzzed_replies_settle_every_call(credentials, monkeypatch, caplog
     assert not [record.message for record in caplog.records if record.levelname == "ERROR"]
 
 
+@pytest.mark.slow
 @on_both_loops
 async def test_heartbeats_find_a_stopped_worker_and_links_reconnect(credentials, tmp_path):
-    options, gate = rp.WorkerOptions(heartbeat_timeout=1.5, max_backoff=0.05), Gate(tmp_path)
+    options, gate = rp.WorkerOptions(heartbeat_timeout=3, max_backoff=0.05), Gate(tmp_path)
     with serving(credentials) as first:
         async with open_checked(**first.options(), worker_options=options) as runtime:
             handle = await instantiate(runtime, "XTimesTwo", FLOAT)
             call = await runtime.start(kernels.hold, gate.path, target=WORKER)
             await gate.reach("entered")
             os.kill(first.pid, signal.SIGSTOP)
-            with pytest.raises(errors.UnavailableError, match=r"silent for 1\.5 seconds"):
+            with pytest.raises(errors.UnavailableError, match="silent for 3 seconds"):
                 await call
             os.kill(first.pid, signal.SIGCONT)
             await gate.reach("left")

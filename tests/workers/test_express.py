@@ -74,6 +74,23 @@ async def test_closing_cancels_them():
         assert outcomes == ["CANCELLED"] and not runtime.statistics().calls_in_flight
 
 
+@on_both_loops
+async def test_a_crowd_that_follows_a_lone_caller_is_pipelined(monkeypatch):
+    monkeypatch.setattr("repertory.mailbox.wire_spin.SPIN_SECONDS", 30)  # Every spin succeeds.
+    async with open_checked(workers=1) as runtime:
+        handle, company = await warm_handle(runtime), []
+
+        async def keep_calling():
+            for _ in range(100):
+                company.append(tickets(runtime))
+                await runtime.run(handle, X)
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(8):
+                tasks.start_soon(keep_calling)
+        assert max(company) >= 4
+
+
 def test_a_raw_cancel_at_any_moment_loses_nothing():
     async def main():
         async with open_checked(workers=1) as runtime:

@@ -22,7 +22,7 @@ from tests.probes import FLOAT, X
 from tests.workers import kernels
 from tests.workers.kernels import MODULES, Gate
 from tests.workers.leaks import is_gone, nothing_leaks, until_quiet
-from tests.workers.remote import WORKER, instantiate, open_checked, status
+from tests.workers.remote import WORKER, instantiate, open_checked, quick_on, status
 from tests.workers.servers import ROOT
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it rests on Linux's signals")
@@ -41,7 +41,7 @@ async def kill(runtime):
     await until(lambda: status(runtime).state != "live" or status(runtime).pid != before.pid)
 
 
-@on_both_loops
+@quick_on("asyncio")
 async def test_a_worker_killed_mid_kernel_fails_each_call_once_and_comes_back(tmp_path):
     async with open_worker(threads=3, environment={"COLOUR": "green"}) as runtime:
         first, gate, notified = status(runtime).pid, Gate(tmp_path), []
@@ -67,7 +67,7 @@ async def test_a_worker_killed_mid_kernel_fails_each_call_once_and_comes_back(tm
         assert kernels.times_entered(gate) == 1
 
 
-@on_both_loops
+@quick_on("trio")
 async def test_after_an_idle_death_handles_keep_their_bodies_and_lost_state_is_an_error():
     kept, lost = rp.Variable(np.float32(1)), rp.Variable(np.float32(1))
     double_both = rp.function(lambda: (kept.assign(2 * kept.read()), lost.assign(2 * lost.read())))
@@ -101,7 +101,7 @@ async def test_after_an_idle_death_handles_keep_their_bodies_and_lost_state_is_a
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["memory", "socket"])
-@on_both_loops
+@quick_on("asyncio")
 async def test_a_worker_killed_mid_message(monkeypatch, shared):
     monkeypatch.setattr("repertory.mailbox.wire_memory.MAX_SEGMENTS", 8 if shared else 0)
     large = np.ones(4 << 20, np.float32)
@@ -116,7 +116,7 @@ async def test_a_worker_killed_mid_message(monkeypatch, shared):
         assert (await runtime.run(handle, large) == 2).all()
 
 
-@on_both_loops
+@quick_on("trio")
 async def test_a_crash_reports_the_end_of_stderr_and_spares_the_other_worker(capsys):
     async with open_worker(workers=2) as runtime:
         other = await runtime.run(kernels.pid, target="/job:worker/task:1")
@@ -126,7 +126,7 @@ async def test_a_crash_reports_the_end_of_stderr_and_spares_the_other_worker(cap
     assert "." * 100_000 + "farewell" in capsys.readouterr().err
 
 
-@on_both_loops
+@quick_on("asyncio")
 async def test_a_stopped_worker_is_replaced_and_never_delays_exit():
     async with open_worker(heartbeat_timeout=0.2) as runtime:
         handle = await instantiate(runtime, "XTimesTwo", FLOAT)
@@ -154,7 +154,7 @@ async def test_only_an_opt_in_kills_a_kernel_that_never_polls(tmp_path, loop):
             await until(lambda: status(r).restarts == 1)
 
 
-@on_both_loops
+@quick_on("trio")
 async def test_a_worker_that_dies_at_start_fails_the_opening():
     options = rp.WorkerOptions(imports=["no_such_module"])
     async with nothing_leaks():
@@ -163,7 +163,7 @@ async def test_a_worker_that_dies_at_start_fails_the_opening():
                 pytest.fail("It opened")
 
 
-@on_both_loops
+@quick_on("asyncio")
 async def test_opening_can_time_out_or_be_cancelled():
     async with nothing_leaks():
         with pytest.raises(errors.UnavailableError, match=r"No answer in 0\.001"):
@@ -175,7 +175,7 @@ async def test_opening_can_time_out_or_be_cancelled():
         assert scope.cancelled_caught
 
 
-@on_both_loops
+@quick_on("trio")
 async def test_restarts_that_fail_back_off_and_fail_the_calls_that_waited(monkeypatch):
     async with open_worker(max_backoff=0.05) as runtime:
         handle = await instantiate(runtime, "XTimesTwo", FLOAT)

@@ -59,7 +59,10 @@ class Express:
             except BaseException:
                 ticket.cancel()
                 raise
-            self._router.budget.left -= perf_counter() - ticket.began
+            budget = self._router.budget
+            budget.left -= perf_counter() - ticket.began
+            if budget.left <= 0:  # Other callers can be noticed only while a call is in flight.
+                self._lone_calls = _LONE_CALLS_BEFORE_SPINNING - 1
         return ticket
 
     def finish(self, ticket: Ticket) -> None:

@@ -29,6 +29,8 @@ _BLAS_VARIABLES = (
     "MKL_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+# Collecting garbage during the imports would find none, and take a tenth of their time.
+_PROGRAM = "import gc; gc.disable(); import repertory.worker; repertory.worker.main()"
 _TAIL_CHARACTERS = 4000
 _SECONDS_TO_EXIT = 0.5
 _SECONDS_TO_DIE = 10.0
@@ -44,7 +46,7 @@ def thread_environment(threads: int | None, default: int) -> dict[str, str]:
 
 
 class Child:
-    """`python -m repertory.worker`, in a group of its own, out of reach of a terminal's Ctrl-C.
+    """A worker process, in a group of its own, out of reach of a terminal's Ctrl-C.
 
     It inherits one end of a *lifeline*, and Linux kills its process group when the other end
     closes. Unlike a watchdog, that needs no GIL. Unlike PR_SET_PDEATHSIG, it follows this process,
@@ -65,15 +67,7 @@ class Child:
         with their_end, contextlib.ExitStack() as undo:
             undo.enter_context(lifeline)
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-Xfaulthandler",
-                    "-m",
-                    "repertory.worker",
-                    *arguments,
-                ],
+                [sys.executable, "-P", "-u", "-Xfaulthandler", "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
                 pass_fds=[*descriptors, their_end.fileno()],
