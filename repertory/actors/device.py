@@ -16,7 +16,7 @@ from repertory.actors.item import Item, ItemKey, Needs
 from repertory.actors.job import Job, Status
 from repertory.actors.messages import ASSIGN_VARIABLE, READ_VARIABLES
 from repertory.actors.observers import observer_for
-from repertory.actors.plans import OVERRUN_SECONDS, signature_of
+from repertory.actors.plans import OVERRUN_SECONDS, Plan, signature_of
 from repertory.actors.scheduling import SLICE_SECONDS, ComputeThread, InlineBudget, quiet_context
 from repertory.actors.variable_store import VariableStore, assign_variable, read_variables
 from repertory.errors import NotFoundError
@@ -71,6 +71,7 @@ class DeviceActor(Endpoint):
         self._builder = Lane(f"repertory-build-{short_name}")
         self._compute = ComputeThread(f"repertory-{short_name}", self._hand_back)
         self._builds: dict[int, Call[None]] = {}
+        self._compiles: dict[Plan, Call[None]] = {}
         self._on_thread: set[Job] = set()
 
     def run_direct(
@@ -176,7 +177,7 @@ class DeviceActor(Endpoint):
             job.begin_with(_BUILT_IN[handle](job.context, args))
             job.needs = Needs(frozenset(), handle == ASSIGN_VARIABLE, blocks=True)
             self._step(self._lock, job)
-        elif item.needs is None:
+        elif item.needs is None or handle in self._builds:  # It must not pass those that wait.
             self._wait_for(self._build(handle), self._plan, job)
         else:
             self._step(self._plan, job)
@@ -230,14 +231,20 @@ class DeviceActor(Endpoint):
         assert item is not None and item.needs is not None
         job.needs = item.needs
         plan = job.plan = item.plan_for(job.args)
-        if job.call.options.compile_first and not plan.is_final:
-            compiled: Call[None] = Call(self.loop, quiet=True)
-            item.compile(plan, job.args).add_done_callback(
-                lambda done: self.loop.post(compiled.conclude, done.exception(), None)
-            )
-            self._wait_for(compiled, self._lock, job)
+        if job.call.options.compile_first and (not plan.is_final or plan in self._compiles):
+            self._wait_for(self._compile(item, plan, job.args), self._lock, job)
         else:
             self._lock(job)
+
+    def _compile(self, item: Item, plan: Plan, args: Sequence[Tensor]) -> Call[None]:
+        """Runs that wait for one plan share one call, and so go on in the order they came."""
+        if (compiled := self._compiles.get(plan)) is None:
+            compiled = self._compiles[plan] = Call(self.loop, quiet=True)
+            compiled.when_settled(lambda _: self._compiles.pop(plan))
+            item.compile(plan, args).add_done_callback(
+                lambda done: self.loop.post(compiled.conclude, done.exception(), None)
+            )
+        return compiled
 
     def _lock(self, job: Job) -> None:
         if not job.has_begun:

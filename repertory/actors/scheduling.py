@@ -10,7 +10,12 @@ from time import perf_counter
 import numpy as np
 
 from repertory.actors.job import Job, Status
-from repertory.mailbox.breathing import BREATH_INTERVAL, check_at_each_breath, start_breathing
+from repertory.mailbox.breathing import (
+    BREATH_INTERVAL,
+    check_at_each_breath,
+    give_way,
+    start_breathing,
+)
 from repertory.mailbox.lane import Lane
 from repertory.mailbox.loop import Loop
 
@@ -111,6 +116,7 @@ class InlineBudget:
             self._loop.post(self._renew)
 
     def _renew(self) -> None:
+        give_way()
         self._renewals += 1
         self.left = INLINE_BUDGET_SECONDS
         try:

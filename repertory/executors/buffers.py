@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from repertory.graph.graph import Edge, Graph, Node
 from repertory.graph.tensors import Tensor, Variant
+
+_UPDATES = ("_SliceUpdate", "_IndexUpdate")
 
 
 def _escapes(graph: Graph) -> Counter[Edge]:
@@ -21,24 +23,43 @@ def _escapes(graph: Graph) -> Counter[Edge]:
     return escapes
 
 
-def reusable_inputs(graph: Graph, dead_after: Mapping[str, Sequence[Edge]]) -> dict[str, Edge]:
-    """For each ufunc or assignment that has one, a dead input that can hold its result."""
-    escapes = _escapes(graph)
-    reusable = {}
+def reusable_inputs(graph: Graph) -> dict[str, Edge]:
+    """For each node that can work in place, an input that nothing will look at again."""
+    owners: dict[Edge, Edge] = {}  # For a view, the tensor whose buffer it shows.
+    last_reader: dict[Edge, str] = {}
+    kept: set[Edge] = set()
     for node in graph.body:
-        if node.kind == "AssignVariableOp":
-            spec = graph.spec(node.inputs[1])
-        elif getattr(node.op, "ufunc", None) is not None and len(node.specs) == 1:
-            spec = node.specs[0]
+        buffers = [owners.get(edge, edge) for edge in node.inputs]
+        last_reader.update(dict.fromkeys(buffers, node.name))
+        if node.op.fresh or node.op.writes_variables:
+            continue
+        if (viewed := _viewed_input(node)) is None:
+            kept.update(buffers)
         else:
-            continue
-        if not spec.is_static or spec.shape == () or spec.dtype.hasobject:
-            continue
-        for edge in dead_after.get(node.name, ()):
-            is_private = graph.by_name[edge.node].op.fresh and not escapes[edge]
-            if is_private and edge.node != node.name and graph.spec(edge) == spec:
-                reusable[node.name] = edge
-    return reusable
+            owners[Edge(node.name)] = owners.get(viewed, viewed)
+            kept.update([owners.get(edge, edge) for edge in node.inputs if edge != viewed])
+    kept.update([owners.get(edge, edge) for edge in graph.outputs])
+    return {
+        node.name: edge
+        for node in graph.body
+        for edge in _could_hold_result(node, graph)
+        if graph.by_name[edge.node].op.fresh and edge not in kept and last_reader[edge] == node.name
+    }
+
+
+def _could_hold_result(node: Node, graph: Graph) -> list[Edge]:
+    """Such a kernel takes the input again as `out`."""
+    if node.kind == "AssignVariableOp":
+        edges = [node.inputs[1]]
+    elif node.kind in _UPDATES:
+        edges = [node.inputs[0]]
+    elif getattr(node.op, "ufunc", None) is not None and len(node.specs) == 1:
+        edges = [edge for edge in node.inputs if graph.spec(edge) == node.specs[0]]
+    else:
+        return []
+    specs = map(graph.spec, edges)
+    pairs = zip(edges, specs, strict=True)
+    return [e for e, spec in pairs if spec.is_static and spec.shape and not spec.dtype.hasobject]
 
 
 def _copy(tensor: Tensor) -> Tensor:

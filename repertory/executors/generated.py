@@ -63,7 +63,7 @@ class _Writer:
         ]
         self._shared_count = self._name_tensors()
         self._dead_after = last_uses(graph)
-        self._reusable = reusable_inputs(graph, self._dead_after)
+        self._reusable = reusable_inputs(graph)
         self.work = {node.name: self._estimate_work(node) for node in nodes}
 
     def _name_tensors(self) -> int:

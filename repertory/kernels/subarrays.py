@@ -176,8 +176,8 @@ class WindowUpdate(_Windowed):
             return None
         return reshape(ops.BroadcastTo(value, np.array(self.shape, INT64)), x.shape)
 
-    def kernel(self, xp: ArrayNamespace, x: Array, value: Array) -> Array:
-        return assign(xp, xp.array(x), self.key, value)
+    def kernel(self, xp: ArrayNamespace, x: Array, value: Array, out: Array = None) -> Array:
+        return assign(xp, xp.array(x) if out is None else out, self.key, value)
 
     def gradient(self, dy: Value, y: Value, x: Value, value: Value) -> tuple[Value, Value]:
         kept = ops._SliceUpdate(dy, zero(dy.dtype), **self.attrs)
@@ -219,8 +219,10 @@ class IndexUpdate(Op):
     def infer(self, x: Value, index: Value, value: Value) -> Any:
         return x.shape
 
-    def kernel(self, xp: ArrayNamespace, x: Array, index: Array, value: Array) -> Array:
-        return assign(np, np.array(x), along(self.axis, int(index)), value)
+    def kernel(
+        self, xp: ArrayNamespace, x: Array, index: Array, value: Array, out: Array = None
+    ) -> Array:
+        return assign(np, np.array(x) if out is None else out, along(self.axis, int(index)), value)
 
     def gradient(self, dy: Value, y: Value, x: Value, index: Value, value: Value) -> Any:
         kept = ops._IndexUpdate(dy, index, zero(dy.dtype), axis=self.axis)

@@ -1,11 +1,12 @@
-"""Lets a busy thread hand the GIL to the event loop.
+"""Lets a busy thread hand the GIL to the event loop, and a busy loop hand it back.
 
-Python only forces a handover every 5 ms, and NumPy calls keep restarting that clock.
+Python only forces a handover every 5 ms, and NumPy calls and polls keep restarting that clock.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,10 +16,15 @@ BREATH_INTERVAL = 0.0005
 
 class _Lungs(threading.local):
     due = float("inf")
+    gives_way_at = 0.0
     check: Callable[[], None] | None = None
 
 
 _lungs = _Lungs()
+
+working: set[object] = set()
+"""Whatever has work in hand on another thread, and so may be waiting for the GIL."""
+os.register_at_fork(after_in_child=working.clear)
 
 
 def start_breathing() -> None:
@@ -29,13 +35,15 @@ def start_breathing() -> None:
 @contextlib.contextmanager
 def breathing_here() -> Iterator[None]:
     """Breathe for a while on a user's thread, if there is another that could run an event loop."""
-    due = _lungs.due
+    due, token = _lungs.due, object()
+    working.add(token)
     if threading.active_count() > 1:
         start_breathing()
     try:
         yield
     finally:
         _lungs.due = due
+        working.discard(token)
 
 
 def check_at_each_breath(check: Callable[[], None] | None) -> None:
@@ -48,5 +56,16 @@ def breathe() -> None:
     if time.perf_counter() > _lungs.due:
         if _lungs.check is not None:
             _lungs.check()
-        time.sleep(1e-6)  # A zero sleep would take the GIL back before its waiter wakes.
+        _hand_over()
         start_breathing()
+
+
+def give_way() -> None:
+    """Call this on the event loop after a stretch of work, so that other threads do not starve."""
+    if working and time.perf_counter() > _lungs.gives_way_at:
+        _hand_over()
+        _lungs.gives_way_at = time.perf_counter() + BREATH_INTERVAL / 2
+
+
+def _hand_over() -> None:
+    time.sleep(1e-6)  # A zero sleep would take the GIL back before its waiter wakes.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from repertory.mailbox.breathing import breathe, start_breathing
+from repertory.mailbox.breathing import breathe, start_breathing, working
 from repertory.mailbox.call import Call
 from repertory.mailbox.loop import Loop, run_logged
 
@@ -34,6 +34,7 @@ class Lane:
     def submit(self, function: Callable[..., object], *args: Any) -> None:
         """From any thread. An exception is logged."""
         with self._lock:
+            working.add(self)
             self._jobs.put((function, args))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
@@ -79,7 +80,8 @@ class Lane:
         resting = False
         start_breathing()
         while True:
-            was_idle = self._jobs.empty()
+            if was_idle := self._jobs.empty():
+                working.discard(self)
             try:
                 job = self._jobs.get(block=not resting, timeout=self._linger)
             except queue.Empty:
@@ -94,6 +96,7 @@ class Lane:
             if job is None:
                 resting = True
             else:
+                working.add(self)
                 breathe()
                 run_logged(job[0], *job[1])
             del job

@@ -1,10 +1,12 @@
 """Ownership of arrays, inline runs, overload, pools and maps."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 
 import anyio
@@ -14,6 +16,7 @@ import pytest
 import repertory as rp
 from repertory import errors
 from repertory.actors import item, plans
+from repertory.mailbox import breathing
 from tests import probes
 from tests.loops import on_both_loops, until
 from tests.probes import CPU, Gate, X, new_tick_key
@@ -255,3 +258,37 @@ def test_importing_starts_no_thread_and_loads_nothing_heavy():
         "print(threading.active_count(), sorted(heavy))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 []\n"
+
+
+@on_both_loops
+async def test_the_first_calls_keep_their_order_while_the_function_is_built():
+    async with rp.open_runtime() as runtime:
+        for compile_first in (False, True) * 5:
+            count = rp.Variable(np.int64(0))
+
+            @rp.function
+            def bump(count=count):
+                count.assign_add(1)
+                return count.read()
+
+            with rp.run_options(compile_first=compile_first):
+                calls = []
+                while len(calls) < 250 and not any(call.done() for call in calls[:1]):
+                    calls.append(await runtime.start(bump))
+                    time.sleep(0.0002)  # The other threads finish while the loop is not looking.
+            assert [await call for call in calls] == list(range(1, len(calls) + 1))
+
+
+@on_both_loops
+async def test_a_loop_that_is_full_of_quick_calls_lets_other_threads_work(monkeypatch):
+    quick, handovers = rp.function(lambda x: x + 1), []
+    monkeypatch.setattr(breathing, "working", set())
+    monkeypatch.setattr(breathing, "_hand_over", lambda: handovers.append(threading.get_ident()))
+    async with rp.open_runtime() as runtime:
+        with rp.run_options(compile_first=True):
+            await runtime.run(quick, np.ones(1))
+        for is_working in (False, True):
+            with breathing.breathing_here() if is_working else contextlib.nullcontext():
+                for _ in range(3000):
+                    await runtime.run(quick, np.ones(1))
+            assert (threading.get_ident() in handovers) == is_working
