@@ -52,7 +52,7 @@ class _Instantiation:
         self._attrs = function.signature.bind(attrs)
         self._builder = Builder(library, fold=False)
         self._tensors: dict[str, list[Value]] = {}  # By `arg` or `node:out`.
-        self._node_names: dict[str, tuple[str, ...]] = {}  # What `^name` waits for.
+        self._node_names: dict[str, tuple[str, ...]] = {}  # Where `^name` means other names.
 
     def build(self) -> Graph:
         function = self._function
@@ -104,7 +104,8 @@ class _Instantiation:
         builder = self._builder
         builder.waits, builder.device, builder.source = waits, node.device, node.source
         outputs = builder.apply(op, inputs, name=node.name)
-        self._node_names[node.name] = (next(reversed(builder.nodes)),)
+        if (given := next(reversed(builder.nodes))) != node.name:
+            self._node_names[node.name] = (given,)
         if len(signature.outputs) == 1:
             self._tensors[f"{node.name}:{signature.outputs[0].name}"] = outputs
             return
@@ -155,9 +156,9 @@ class _Instantiation:
         raise InvalidArgumentError(f"Tensor {text!r} is not found{hint}")
 
     def _waits(self, name: str) -> tuple[str, ...]:
-        if name not in self._node_names:
+        if name not in self._node_names and name not in self._builder.nodes:
             raise InvalidArgumentError(f"Control input '^{name}' is not found")
-        return self._node_names[name]
+        return self._node_names.get(name, (name,))
 
     def _result(self, arg: ArgDef) -> list[Value]:
         if arg.name not in self._function.ret:

@@ -36,7 +36,10 @@ def place_copy(
     """Without `specs`, they are inferred anew."""
     if node.stateful and node.op.functions:  # A pass may not have the library that says so.
         builder.stateful_functions.update(f for f in node.op.functions if type(f) is FunctionRef)
-    return builder.apply(node.op, inputs, name=node.name, specs=specs)
+    results = builder.apply(node.op, inputs, name=node.name, specs=specs)
+    if builder.nodes.get(node.name) == node:
+        builder.nodes[node.name] = node  # Shared, so that the garbage collector has less to walk.
+    return results
 
 
 def splice(
@@ -60,6 +63,8 @@ def splice(
     for argument, value in zip(graph.arguments, inputs, strict=True):
         values[argument.name] = (value,)
         stand_ins[argument.name] = (value.node.name,)
+    last_readers: dict[str, Node | None] = {e[0]: node for node in graph.body for e in node.inputs}
+    last_readers.update({name: None for name, _ in graph.outputs})
     device, source, outer_waits = builder.device, builder.source, builder.waits
     with builder.scope(device=device, source=source, waits=outer_waits):
         for node in graph.body:
@@ -71,6 +76,9 @@ def splice(
             builder.device = _within(node.device, device) if node.device else device
             builder.source = node.source or source
             operands = [values[name][slot] for name, slot in node.inputs]
+            for name, _ in node.inputs:
+                if last_readers[name] is node:
+                    values.pop(name, None)
             size = len(builder.nodes)
             results = visit(builder, node, operands) if visit else None
             if results is None:
