@@ -19,6 +19,8 @@ Tensor: TypeAlias = Any
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int | None, ...] | None  # None: unknown rank, or an unknown size.
 
+_MAX_RANK = 64  # NumPy's.
+
 
 def _dtypes(names: str) -> frozenset[DType]:
     return frozenset(np.dtype(name) for name in names.split())
@@ -203,7 +205,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     elif hasattr(value, "__array__"):
         dtype = None
     try:
-        array = np.asarray(value)
+        array = np.asarray(value, object if _starts_with_text(value) else None)
     except ValueError as error:
         raise InvalidArgumentError(f"cannot make an array of this value: {error}") from None
     if array.dtype.kind in "OSUT" or (dtype is not None and dtype == STRING and not array.size):
@@ -214,9 +216,18 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     return array.astype(as_dtype(array.dtype), copy=False)
 
 
+def _starts_with_text(value: Any) -> bool:
+    """NumPy would pad every string of such a list to the length of the longest."""
+    for _ in range(_MAX_RANK):
+        if type(value) not in (list, tuple) or not value:
+            break
+        value = value[0]
+    return isinstance(value, str | bytes)
+
+
 def _as_strings(objects: Array) -> Array:
     items = objects.ravel().tolist()
-    if all(type(item) is bytes for item in items):
+    if set(map(type, items)) <= {bytes}:
         return objects
     for item in items:
         if not isinstance(item, str | bytes):
