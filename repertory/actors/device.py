@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 
@@ -33,6 +33,7 @@ _INLINE_OVERHEAD_SECONDS = 20e-6
 _NO_NEEDS = Needs(frozenset(), writes_variables=False, blocks=False)
 _UNKNOWN_NEEDS = Needs(frozenset(), writes_variables=True, blocks=True)
 _BUILT_IN = {READ_VARIABLES: read_variables, ASSIGN_VARIABLE: assign_variable}
+_Step: TypeAlias = Callable[[Job], None]
 
 
 class _Continue(NamedTuple):
@@ -85,7 +86,7 @@ class DeviceActor(Endpoint):
         if plan is None or (direct := plan.direct) is None or budget.left <= 0 or self._on_thread:
             return None
         keys, writes, blocks = item.needs or _UNKNOWN_NEEDS
-        if blocks or (writes and (self._variables.has_writers or not may_commit)):
+        if blocks or (writes and (self._variables.has_writers or self._builds or not may_commit)):
             return None
         began = perf_counter()
         if plan.code.is_contextual:
@@ -176,9 +177,11 @@ class DeviceActor(Endpoint):
         if item is None:
             job.begin_with(_BUILT_IN[handle](job.context, args))
             job.needs = Needs(frozenset(), handle == ASSIGN_VARIABLE, blocks=True)
-            self._step(self._lock, job)
-        elif item.needs is None or handle in self._builds:  # It must not pass those that wait.
-            self._wait_for(self._build(handle), self._plan, job)
+            self._in_order(self._lock, job)
+        elif item.needs is None or handle in self._builds:
+            self._in_order(self._plan, job, self._build(handle))
+        elif item.needs.writes_variables or item.needs.blocks:
+            self._in_order(self._plan, job)
         else:
             self._step(self._plan, job)
         if not job.is_over:
@@ -205,9 +208,19 @@ class DeviceActor(Endpoint):
         if job.claim():
             self.tell(_Continue(step, job, detail))
 
-    def _wait_for(self, awaited: Call[Any], step: Callable[[Job], None], job: Job) -> None:
+    def _in_order(self, step: _Step, job: Job, build: Call[None] | None = None) -> None:
+        """A job with effects must not pass those that wait for builds, which end in order."""
+        if (latest := next(reversed(self._builds.values()), None)) is None:
+            self._step(step, job)
+        else:
+            self._wait_for(latest, step, job, build)
+
+    def _wait_for(
+        self, awaited: Call[Any], step: _Step, job: Job, needed: Call[None] | None
+    ) -> None:
         def check_then_step(job: Job) -> None:
-            awaited.result()
+            if needed is not None:
+                needed.result()
             step(job)
 
         job.put_down()
@@ -232,7 +245,8 @@ class DeviceActor(Endpoint):
         job.needs = item.needs
         plan = job.plan = item.plan_for(job.args)
         if job.call.options.compile_first and (not plan.is_final or plan in self._compiles):
-            self._wait_for(self._compile(item, plan, job.args), self._lock, job)
+            compiled = self._compile(item, plan, job.args)
+            self._wait_for(compiled, self._lock, job, compiled)
         else:
             self._lock(job)
 

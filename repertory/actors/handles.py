@@ -32,6 +32,8 @@ class InstantiateOptions:
         for name in ("target", "executor_type", "state_handle"):
             if not isinstance(getattr(self, name), str):
                 raise InvalidArgumentError(f"{name} must be a string, not {getattr(self, name)!r}")
+        if not isinstance(self.overlay, FunctionLibrary | None):
+            raise InvalidArgumentError(f"overlay must be a FunctionLibrary, not {self.overlay!r}")
         for name in ("input_devices", "output_devices"):
             if isinstance(devices := getattr(self, name), str):
                 raise InvalidArgumentError(f"{name} is a list, with one device for each tensor")

@@ -62,7 +62,6 @@ class Runtime(RuntimeInterface):
         self._refusal = ""
         self._in_flight: set[Invocation] = set()
         self._started: weakref.WeakSet[Invocation] = weakref.WeakSet()
-        self._instantiating: set[Call[Handle]] = set()
         self._profile: Profile | None = None
         _open_runtimes.add(self)
 
@@ -173,6 +172,11 @@ class Runtime(RuntimeInterface):
         """Return a counted handle. Equal functions, attrs and options give the same one."""
         await self._enter()
         dispatcher, options = self._dispatcher, options or InstantiateOptions()
+        if not (isinstance(options, InstantiateOptions) and isinstance(attrs or {}, Mapping)):
+            raise InvalidArgumentError(
+                "instantiate takes attrs such as {'T': np.int32}, then options such as "
+                f"rp.InstantiateOptions(target='/cpu:1'), not {attrs!r:.80} and {options!r:.80}"
+            )
         dispatcher.named.forget_edited()
         function: FunctionObject | None = None
         if isinstance(fn, str | FunctionDef | FunctionRef):
@@ -187,15 +191,12 @@ class Runtime(RuntimeInterface):
             target = dispatcher.device_for(concrete, options.target)
             ref, options = concrete.ref, options.replace(overlay=concrete.library, target=target)
         reply = dispatcher.routes.instantiate(ref, options)
-        self._instantiating.add(reply)
         try:
             handle = await reply.wait_or_cancel()
         except BaseException:
             if reply.exception() is None:  # The wait was cancelled just as the handle came.
                 dispatcher.routes.give_back(reply.result())
             raise
-        finally:
-            self._instantiating.discard(reply)
         self._require_usable()
         if function is None:
             library = self.library if options.overlay is None else options.overlay
@@ -342,8 +343,9 @@ class Runtime(RuntimeInterface):
 
     async def _shut_down(self) -> None:
         self._refuse("The runtime is closed")
-        for request in [*self._in_flight, *self._instantiating]:
-            request.fail(CancelledError("The call was cancelled, as the runtime is closing"))
+        for call in list(self._in_flight):
+            call.fail(CancelledError("The call was cancelled, as the runtime is closing"))
+        self._dispatcher.routes.cancel_requests()
         for clone in list(self._clones):
             await clone._shut_down()
         with anyio.move_on_after(self._grace):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Literal
 
@@ -49,6 +50,8 @@ async def open_runtime(
     require_count("workers", workers, 0, MAX_DEVICES)
     require_count("max_calls", max_calls, 1, 2**63)
     require_count("max_bytes", max_bytes, 1, 2**63)
+    if not (isinstance(grace, numbers.Real) and grace >= 0):
+        raise InvalidArgumentError(f"grace must be a number of seconds, not {grace!r}")
     if on_overload not in ("wait", "shed"):
         raise InvalidArgumentError(f"on_overload is 'wait' or 'shed', not {on_overload!r}")
     if library is not None and not isinstance(library, FunctionLibrary):
@@ -67,7 +70,7 @@ async def open_runtime(
                 raise InvalidArgumentError(f"gpus={gpus}, but JAX sees {found} on this machine")
             _add_devices(router, "GPU", gpus or found, "XLA")
         if workers or cluster is not None:
-            from repertory.actors.remote import open_links
+            from repertory.actors.remote.opening import open_links
 
             await open_links(
                 router,

@@ -13,6 +13,7 @@ from repertory.actors.handles import Handle, InstantiateOptions, Key
 from repertory.actors.item import Item
 from repertory.actors.messages import Instantiate, Release
 from repertory.actors.router import Router
+from repertory.errors import CancelledError
 from repertory.graph.attrs import FunctionRef
 from repertory.mailbox.call import Call
 from repertory.tracer.function_object import ConcreteFunction, FunctionObject
@@ -58,6 +59,7 @@ class Routes:
         self._families: dict[tuple[FunctionObject, Key], Family] = {}
         self.family_of: dict[Handle, Family] = {}
         self._held: dict[Handle, int] = {}  # The router's handles that callers count.
+        self._requests: set[Call[Handle]] = set()
 
     def live_handles(self) -> int:
         self.collect()
@@ -67,8 +69,14 @@ class Routes:
     def instantiate(self, function: FunctionRef, options: InstantiateOptions) -> Call[Handle]:
         self.collect()
         reply: Call[Handle] = Call(self._router.loop, quiet=True)
+        self._requests.add(reply)
+        reply.when_settled(self._requests.discard)
         self._router.tell(Instantiate(function, options, reply))
         return reply
+
+    def cancel_requests(self) -> None:
+        for reply in list(self._requests):
+            reply.fail(CancelledError("The call was cancelled, as the runtime is closing"))
 
     def give_back(self, handle: Handle) -> None:
         self._router.tell(Release(handle))
@@ -79,6 +87,7 @@ class Routes:
         """The route is filed even if its caller stops waiting."""
         made: Call[Route] = Call(self._router.loop, quiet=True)
         reference = weakref.ref(concrete, self._note_gone)
+        hash(reference)  # Once its object has gone, it is too late for the first hash.
 
         def file(outcome: Call[Handle]) -> None:
             if (error := outcome.exception()) is not None:
@@ -139,6 +148,7 @@ class Routes:
         self.give_back(handle)
 
     def release_all(self) -> None:
+        self.cancel_requests()
         for handle in [*self._held, *self.family_of]:
             while handle.function is not None:
                 self.release(handle)

@@ -1,0 +1,64 @@
+"""Calls that race their function's instantiation."""
+
+import gc
+
+import anyio
+import numpy as np
+import pytest
+
+import repertory as rp
+from tests.loops import on_both_loops
+
+
+@on_both_loops
+async def test_writers_keep_their_order_while_items_are_built():
+    last = rp.Variable(np.int64(0))
+
+    def swap(number, padding):
+        previous = last.read()
+        last.assign(number)
+        return previous, padding + 1
+
+    async with rp.open_runtime() as runtime:
+        function = rp.function(swap)
+        sizes = [size for new in range(1, 30) for size in (new, 0)]
+        calls = [
+            await runtime.start(function, np.int64(number), np.ones(size))
+            for number, size in enumerate(sizes, 1)
+        ]
+        await runtime.assign(last, -1)
+        assert [(await call)[0] for call in calls] == list(range(len(calls)))
+        assert await runtime.read(last) == -1
+
+
+@on_both_loops
+async def test_a_first_call_may_be_abandoned_along_with_its_function_or_its_runtime():
+    x = np.ones(2)
+    async with rp.open_runtime() as runtime:
+        for number in range(60):
+            function = rp.function(lambda x: x + 1)
+            function.resolve((x,), {})
+            async with runtime.clone() as clone, anyio.create_task_group() as group:
+                group.start_soon((clone if number % 2 else runtime).run, function, x)
+                await anyio.lowlevel.checkpoint()
+                del function
+                group.cancel_scope.cancel()
+        await runtime.run(rp.function(np.sum), x)
+        gc.collect()
+        with anyio.fail_after(10):
+            while runtime.statistics().live_handles:
+                await anyio.sleep(0.01)
+                gc.collect()
+
+
+@on_both_loops
+async def test_options_of_the_wrong_type():
+    async with rp.open_runtime(library=rp.testing.library()) as runtime:
+        for misplaced in ({"T": float}, "/cpu:0"), (rp.InstantiateOptions(),):
+            with pytest.raises(rp.errors.InvalidArgumentError, match="then options"):
+                await runtime.instantiate("XTimesTwo", *misplaced)
+    with pytest.raises(rp.errors.InvalidArgumentError, match="overlay"):
+        rp.InstantiateOptions(overlay={})
+    with pytest.raises(rp.errors.InvalidArgumentError, match="grace"):
+        async with rp.open_runtime(grace="2"):
+            pass
