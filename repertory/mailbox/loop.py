@@ -10,6 +10,7 @@ import asyncio
 import collections
 import contextlib
 import contextvars
+import functools
 import logging
 import sys
 import threading
@@ -153,20 +154,24 @@ class _AsyncioLoop(Loop):
         super().__init__()
         self.native = native
         self._tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
-        backend = anyio.lowlevel.current_token().backend_class
-        check_scopes = backend.checkpoint_if_cancelled
-        # Most tasks have never entered one of anyio's scopes, and asking it costs a microsecond.
-        in_scopes = getattr(sys.modules[backend.__module__], "_task_states", None)
+        modules, current_task = sys.modules, asyncio.current_task
 
         def cancellation_check() -> Awaitable[None] | None:
-            if (task := asyncio.current_task(native)) is None:
+            if (task := current_task(native)) is None:
                 return None
             if task.cancelling():  # anyio would miss a plain `task.cancel()`.
-                return backend.checkpoint()
-            return check_scopes() if in_scopes is None or task in in_scopes else None
+                return asyncio.sleep(0)
+            # Most tasks have never entered one of anyio's scopes. Asking it costs a microsecond,
+            # and the first time an import of 20 ms.
+            if (backend := modules.get("anyio._backends._asyncio")) is None:
+                return None
+            in_scopes = getattr(backend, "_task_states", None)
+            if in_scopes is None or task in in_scopes:
+                return anyio.lowlevel.checkpoint_if_cancelled()
+            return None
 
         self.cancellation_check = cancellation_check
-        self.checkpoint = backend.checkpoint
+        self.checkpoint = functools.partial(asyncio.sleep, 0)
 
     def is_current(self) -> bool:
         return asyncio._get_running_loop() is self.native
