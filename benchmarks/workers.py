@@ -191,13 +191,19 @@ def share_a_link():
 
 
 def weigh_the_router(counts=(1, 32)):
-    """The processor time of the loop's thread, system calls included, for each call to a pool."""
-    print_header("Loop", "Calls in flight", *[f"{count} workers" for count in counts], "Ratio")
+    """The processor time of the loop's thread, system calls included, for each call to a pool.
+
+    Writes are coalesced for each link, so equal loads on each worker are what compare the router.
+    A lone caller's figure includes its spinning, which is longer for a worker that has gone cold.
+    """
+    loads = {f"{each} a worker": [each * count for count in counts] for each in (4, 8)}
+    loads |= {f"{total} in all": [total] * len(counts) for total in (1, CALLERS)}
+    print_header("Loop", "Calls in flight", *[f"workers={count}" for count in counts], "Ratio")
     for loop in LOOPS:
         with contextlib.ExitStack() as exits:
             openings = [worker_peers.repertory("/job:worker", workers=count) for count in counts]
             runners = [exits.enter_context(ours(loop, opening)) for opening in openings]
-            for title, callers in [("1", [1, 1]), ("8 a worker", [8 * n for n in counts])]:
+            for title, callers in loads.items():
                 rounds = [
                     [
                         run(crowd, n, time.thread_time)

@@ -33,10 +33,12 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
+    from repertory.actors.remote.options import require_modules
     from repertory.actors.remote.server import listen
     from repertory.mailbox.wire_tls import format_address, load_credentials
     from repertory.worker import import_modules, serve_clients
 
+    require_modules("--allow", args.allow)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("repertory").setLevel(logging.INFO)
     context = load_credentials(args.credentials, server=True)

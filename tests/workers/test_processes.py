@@ -197,7 +197,13 @@ def test_back_off_doubles_up_to_its_cap():
 
 @pytest.mark.parametrize(
     "options",
-    [{"threads": 0}, {"kill_after": -1}, {"imports": "scipy"}, {"environment": {"A": 1}}],
+    [
+        {"threads": 0},
+        {"kill_after": -1},
+        {"imports": "scipy"},
+        {"imports": ["./ops.py"]},
+        {"environment": {"A": 1}},
+    ],
     ids=str,
 )
 def test_bad_options_are_refused(options):

@@ -14,6 +14,9 @@ _FIRST_BACKOFF = 0.1
 def require_modules(what: str, names: object) -> None:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise InvalidArgumentError(f"{what} is a list of module names, not {names!r}")
+    for name in names:
+        if name.endswith(".py") or "/" in name or not all(name.split(".")):
+            raise InvalidArgumentError(f"{what} takes a name as `import` does, and not {name!r}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
