@@ -34,6 +34,7 @@ MODELS = {
 }
 CALLERS = 64
 OURS = "repertory"
+CEILING = "No model at all"  # It answers at once, so it shows what HTTP and JSON alone cost.
 POOL_SIZES = (1, 4)
 WRK_SCRIPT = """
 wrk.method, wrk.body = "POST", io.open(os.getenv("BODY")):read("*a")
@@ -107,9 +108,13 @@ def serve(name, threads, folder, port):
 
     @contextlib.asynccontextmanager
     async def open_peer():
-        yield types.SimpleNamespace(predict=in_executor(peer, threads))
+        yield types.SimpleNamespace(predict=in_executor(peer, threads) if peer else answer_at_once)
 
-    peer = None if name == OURS else PEERS[name](folder)
+    async def answer_at_once(inputs):
+        return answer
+
+    answer = {"y": np.linspace(0, 1, 10, dtype=np.float32)[None]}
+    peer = PEERS[name](folder) if name in PEERS else None
     model = service.open_model(folder) if name == OURS else open_peer()
     service.serve(service.create_app(model, 2.0), port, "warning")
 
@@ -147,11 +152,12 @@ def measure_http(label, folder, x, rounds, target):
     body = json.dumps({"x": x.round(4).tolist()}).encode()
     (folder / "body.json").write_bytes(body)
     (folder / "wrk.lua").write_text(WRK_SCRIPT)
-    contenders = [(OURS, 0), *itertools.product(PEERS, POOL_SIZES)]
+    contenders = [(OURS, 0), (CEILING, 0), *itertools.product(PEERS, POOL_SIZES)]
     with contextlib.ExitStack() as stack:
         servers = {c: stack.enter_context(server(*c, folder)) for c in contenders}
         answers = {c: first_answer(*servers[c], body) for c in contenders}
         samples = {c: [] for c in contenders}
+        del answers[CEILING, 0]
         for contender, answer in answers.items():
             harness.require_agreement(contender[0], answer, answers[OURS, 0])
         for _, contender in itertools.product(range(rounds), contenders):
@@ -161,7 +167,7 @@ def measure_http(label, folder, x, rounds, target):
     best = [max((medians[name, n] for n in POOL_SIZES), key=lambda m: m[0]) for name in PEERS]
     harness.print_row(
         label,
-        *(f"{rate:,.0f}/s, {duration(p99)}" for rate, p99 in (ours, *best)),
+        *(f"{rate:,.0f}/s, {duration(p99)}" for rate, p99 in (ours, *best, medians[CEILING, 0])),
         against(ours[0] / max(rate for rate, _ in best), target),
         against(min(p99 for _, p99 in best) / ours[1], 1),
     )
@@ -269,7 +275,7 @@ def main(parts, rounds, scratch):
     small, _, large = (case[1:] for case in cases)
     if "http" in parts:
         title = f"HTTP, {CALLERS} connections: requests, p99"
-        harness.print_header(title, OURS, *PEERS, "Lead in requests", "Lead in p99")
+        harness.print_header(title, OURS, *PEERS, CEILING, "Lead in requests", "Lead in p99")
         for case in cases:
             measure_http(*case, rounds, target=2)
     if "batcher" in parts:

@@ -168,6 +168,8 @@ async def test_keywords_and_library_functions():
                 assert np.concatenate(results).tolist() == [0, 4, 8, 12]
                 assert (await batcher.run(x=np.float32([5]))).tolist() == [20]
                 assert batcher.statistics().batches == 2
+                with pytest.raises(errors.InvalidArgumentError, match="not to each call"):
+                    await batcher.run(np.float32([5]), target="/cpu:0")
 
 
 @on_both_loops

@@ -21,6 +21,7 @@ from repertory.errors import (
 )
 from repertory.graph import trees
 from repertory.kernels.python_call import Declared
+from repertory.mailbox.breathing import give_way
 from repertory.mailbox.call import Call
 from repertory.mailbox.cancellation import CancellationManager
 from repertory.mailbox.lane import Lane
@@ -208,6 +209,11 @@ class Batcher:
         self, args: Any, kwargs: Any, arrays: Sequence[Any] = ()
     ) -> tuple[Any, Any]:
         """Models and library functions make arrays of lists, which are containers to the rest."""
+        if "target" in kwargs:
+            raise InvalidArgumentError(
+                "A target is given to runtime.batcher, not to each call. If it is a parameter of "
+                f"{self._function.name}, pass it by position."
+            )
         function, names = self._function, getattr(self._function, "inputs", None)
         if names is None and not isinstance(function, InstantiatedFunction | NamedFunction):
             return args, kwargs
@@ -310,6 +316,7 @@ class Batcher:
             await self._loop.park(self._idle_runners)
 
     async def _serve_queue(self, queue: Queue) -> None:
+        give_way()  # Callers can keep the loop busy without spending its inline budget.
         queue.is_summoned = False
         current_settings.set(queue.settings)
         members: list[Member] = []
