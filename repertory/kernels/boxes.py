@@ -9,34 +9,57 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import FLOAT32, INT32, Array, ArrayNamespace, DType
+from repertory.graph.tensors import FLOAT32, FLOATING, INT32, Array, ArrayNamespace, DType
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.mailbox.breathing import breathe
 
-_Overlaps = Callable[[Array, int], Array]
+_Overlaps = Callable[[Array, Any], Array]
+_BLOCK = 128
 _BOXES = "boxes: T, scores: T, max_output_size: int32"
 _THRESHOLDS = "iou_threshold: T_threshold, score_threshold: T_threshold"
 _INDICES = "selected_indices: int32"
 
 
 def _intersections_over_unions(boxes: Array) -> _Overlaps:
-    corners = boxes.astype(np.float32).reshape(-1, 2, 2)
-    low, high = corners.min(axis=1), corners.max(axis=1)
-    areas = (high - low).prod(axis=1)
+    y0, x0, y1, x1 = boxes.astype(np.float32, copy=False).T
+    top, left = np.minimum(y0, y1), np.minimum(x0, x1)
+    bottom, right = np.maximum(y0, y1), np.maximum(x0, x1)
+    areas = (bottom - top) * (right - left)
 
-    def overlaps(others: Array, box: int) -> Array:
-        sides = np.minimum(high[others], high[box]) - np.maximum(low[others], low[box])
-        sides = np.maximum(sides, 0)
-        shared = sides[:, 0] * sides[:, 1]
-        return np.where(shared > 0, shared / (areas[others] + areas[box] - shared), 0)
+    def overlaps(others: Array, box: Any) -> Array:
+        height = np.minimum(bottom[others], bottom[box]) - np.maximum(top[others], top[box])
+        width = np.minimum(right[others], right[box]) - np.maximum(left[others], left[box])
+        shared = np.maximum(height, 0) * np.maximum(width, 0)
+        return np.fmax(shared / (areas[others] + areas[box] - shared), 0)
 
     return overlaps
 
 
-def _suppress(
-    overlaps: _Overlaps, scores: Array, limit: int, most: Any, floor: Any, sigma: Any = 0
-) -> tuple[Array, Array]:
-    """Pick boxes greedily. With `sigma`, an overlap lowers a score and does not end it."""
+def _suppress(overlaps: _Overlaps, scores: Array, limit: int, most: Any, floor: Any) -> Array:
+    """Pick boxes greedily. Candidates come a block at a time, so most are never looked at."""
+    candidates = np.flatnonzero(scores > floor)
+    candidates = candidates[(-scores[candidates]).argsort(stable=True)]
+    picked: list[int] = []
+    for start in range(0, len(candidates), _BLOCK):
+        if len(picked) >= limit:
+            break
+        breathe()
+        block = candidates[start : start + _BLOCK]
+        if picked:
+            block = block[~(overlaps(block, np.array(picked)[:, None]) > most).any(axis=0)]
+        hides = np.packbits(overlaps(block, block[:, None]) > most, axis=1, bitorder="little")
+        hidden = 0  # A bit for each box of the block.
+        for place, box in enumerate(block.tolist()):
+            if not hidden >> place & 1:
+                picked.append(box)
+                hidden |= int.from_bytes(hides[place].tobytes(), "little")
+    return np.array(picked[: max(limit, 0)], INT32)
+
+
+def _suppress_softly(
+    overlaps: _Overlaps, scores: Array, limit: int, floor: Any, sigma: Any
+) -> list[Array]:
+    """An overlap lowers a score and does not end it. Return the picks and their scores."""
     candidates = np.flatnonzero(scores > floor)
     current = scores[candidates]
     picked: list[int] = []
@@ -47,12 +70,11 @@ def _suppress(
         picked.append(candidates[best])
         picked_scores.append(current[best])
         overlap = overlaps(candidates, candidates[best])
-        if sigma > 0:
-            current = current * np.exp(-0.5 / sigma * overlap * overlap)
-        kept = current > floor if sigma > 0 else ~(overlap > most)
+        current = current * np.exp(-0.5 / sigma * overlap * overlap)
+        kept = current > floor
         kept[best] = False
         candidates, current = candidates[kept], current[kept]
-    return np.array(picked, INT32), np.array(picked_scores, scores.dtype)
+    return [np.array(picked, INT32), np.array(picked_scores, scores.dtype)]
 
 
 def _check_overlap(threshold: Any) -> None:
@@ -88,6 +110,11 @@ class NonMaxSuppression(_Suppression):
     T_threshold: DType = FLOAT32
     pad_to_max_output_size: bool = False
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if not FLOATING.issuperset((self.T, self.T_threshold)):
+            raise InvalidArgumentError("Boxes, scores and thresholds must be floats")
+
     def kernel(self, xp: ArrayNamespace, boxes: Array, scores: Array, *scalars: Array) -> Any:
         match_shapes(self.definition.name, "n4,n" + "," * len(scalars), boxes, scores, *scalars)
         defaults: Any = (0, self.attrs.get("iou_threshold"), -np.inf, 0)
@@ -95,7 +122,12 @@ class NonMaxSuppression(_Suppression):
         _check_overlap(most)
         if limit < 0 or sigma < 0:
             raise InvalidArgumentError("max_output_size and soft_nms_sigma cannot be negative")
-        results = _suppress(_intersections_over_unions(boxes), scores, limit, most, floor, sigma)
+        overlaps = _intersections_over_unions(boxes)
+        if sigma > 0:
+            results = _suppress_softly(overlaps, scores, limit, floor, sigma)
+        else:
+            picked = _suppress(overlaps, scores, int(limit), most, floor)
+            results = [picked, scores[picked]]
         count = np.array(len(results[0]), INT32)
         padded = [_padded(r, limit) if self.pad_to_max_output_size else r for r in results]
         wanted = len(self.output_dtypes)
@@ -110,7 +142,7 @@ class NonMaxSuppression(_Suppression):
 class NonMaxSuppressionWithOverlaps(_Suppression):
     def kernel(self, xp: ArrayNamespace, overlaps: Array, scores: Array, *scalars: Array) -> Array:
         match_shapes(self.definition.name, "nn,n,,,", overlaps, scores, *scalars)
-        return _suppress(lambda others, box: overlaps[others, box], scores, *scalars)[0]
+        return _suppress(lambda others, box: overlaps[others, box], scores, *scalars)
 
 
 @register(
@@ -140,7 +172,8 @@ class CombinedNonMaxSuppression(_Suppression):
             for label in np.flatnonzero((scores[image] > floor).any(axis=0)):
                 own = boxes[image, :, label % sizes["q"]]
                 overlaps = _intersections_over_unions(own)
-                picked, best = _suppress(overlaps, scores[image, :, label], per_class, most, floor)
+                picked = _suppress(overlaps, scores[image, :, label], per_class, most, floor)
+                best = scores[image, picked, label]
                 rows.append(np.column_stack([own[picked], best, np.full_like(best, label)]))
             merged = np.concatenate(rows)
             merged = merged[np.argsort(-merged[:, 4], kind="stable")[:total]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,18 +29,15 @@ from repertory.kernels.shape_patterns import match_shapes
 from repertory.kernels.strings import StringOp, items_of
 from repertory.mailbox.breathing import breathe
 
-# The features are a map, read here as a list because a key need not be valid UTF-8.
 _SCHEMA = """
 message BytesList { repeated bytes value = 1; }
 message FloatList { repeated float value = 1; }
 message Int64List { repeated int64 value = 1; }
 message Feature { oneof kind { BytesList string = 1; FloatList float = 2; Int64List int64 = 3; } }
-message Entry { bytes key = 1; Feature value = 2; }
-message Features { repeated Entry feature = 1; }
+message Features { map<string, Feature> feature = 1; }
 message Example { Features features = 1; }
 message Steps { repeated Feature feature = 1; }
-message StepsEntry { bytes key = 1; Steps value = 2; }
-message FeatureLists { repeated StepsEntry entry = 1; }
+message FeatureLists { map<string, Steps> entry = 1; }
 message SequenceExample { Features context = 1; FeatureLists lists = 2; }
 """
 FEATURE_DTYPES = {FLOAT32, INT64, STRING}
@@ -73,34 +71,35 @@ def parse_messages(serialized: Array, kind: str) -> list[Any]:
     return parsed
 
 
-def by_key(entries: Any) -> dict[bytes, Any]:
-    breathe()
-    return {entry.key: entry.value for entry in entries}
+def name_of(key: bytes) -> str:
+    return key.decode(errors="replace")
 
 
 class Batch:
     """The features of some examples. A lone example gives tensors that have no batch axis."""
 
-    def __init__(self, examples: list[dict[bytes, Any]], shape: tuple[int, ...]) -> None:
+    def __init__(self, examples: list[Any], shape: tuple[int, ...]) -> None:
         self.examples, self.shape = examples, shape
 
     @classmethod
     def of(cls, serialized: Array) -> Batch:
         parsed = parse_messages(serialized, "Example")
-        return cls([by_key(example.features.feature) for example in parsed], serialized.shape)
+        return cls([example.features.feature for example in parsed], serialized.shape)
 
     def rows(self, key: bytes, dtype: DType) -> list[Any]:
         """Each example's values for a key, or None where it has none."""
-        wanted, rows = dtype_name(dtype), []
-        for example in self.examples:
-            feature = example.get(key)
-            kind = None if feature is None else feature.WhichOneof("kind")
-            if kind not in (wanted, None):
+        breathe()
+        wanted = dtype_name(dtype)
+        features: list[Any] = list(map(operator.methodcaller("get", name_of(key)), self.examples))
+        values_of = operator.attrgetter(f"{wanted}.value")
+        rows = [None if feature is None else values_of(feature)[:] for feature in features]
+        for place in [] if all(rows) else [n for n, row in enumerate(rows) if row == []]:
+            if (kind := features[place].WhichOneof("kind")) is None:
+                rows[place] = None
+            elif kind != wanted:
                 raise InvalidArgumentError(
                     f"Feature {key!r} holds {kind}, but {wanted} is expected"
                 )
-            rows.append(kind and getattr(feature, kind).value[:])
-        breathe()
         return rows
 
     def ragged(self, key: bytes, dtype: DType) -> tuple[Array, list[int]]:
@@ -133,7 +132,7 @@ class Batch:
             raise InvalidArgumentError(
                 f"The default of feature {key!r} has shape {list(default.shape)}, not {list(shape)}"
             )
-        size, values = math.prod(shape), []
+        size, values, fallback = math.prod(shape), [], default.ravel().tolist()
         for row in self.rows(key, default.dtype):
             if row is None and not default.size:
                 raise InvalidArgumentError(f"Feature {key!r} is required but could not be found")
@@ -141,8 +140,8 @@ class Batch:
                 raise InvalidArgumentError(
                     f"Feature {key!r} has {len(row)} values, but its shape is {list(shape)}"
                 )
-            values += default.ravel().tolist() if row is None else row
-        return np.fromiter(values, default.dtype).reshape(self.shape + shape)
+            values += fallback if row is None else row
+        return np.fromiter(values, default.dtype, len(values)).reshape(self.shape + shape)
 
     def _padded(self, key: bytes, inner: tuple[int, ...], padding: Array) -> Array:
         values, lengths = self.ragged(key, padding.dtype)

@@ -31,12 +31,13 @@ def read_paddings(paddings: Array, rank: int, name: str = "paddings") -> list[li
 
 
 def pad(xp: ArrayNamespace, x: Array, pairs: list[list[int]], value: Array) -> Array:
-    """`np.pad` takes many times as long to start."""
+    """`np.pad` takes many times as long to start. Without a value, the margins are left unset."""
     sizes, key = [], []
     for size, (before, after) in zip(x.shape, pairs, strict=True):
         sizes.append(before + size + after)
         key.append(slice(before, before + size))
-    return assign(xp, xp.full(sizes, value, x.dtype), tuple(key), x)
+    blank = xp.empty(sizes, x.dtype) if value is None else xp.full(sizes, value, x.dtype)
+    return assign(xp, blank, tuple(key), x)
 
 
 @register("PadV2", "input: T, paddings: Tpaddings, constant_values: T -> output: T", **_TYPES)
@@ -92,15 +93,18 @@ class _Mirroring(Op):
 
 @register("MirrorPad", _PAD, mode={"REFLECT", "SYMMETRIC"}, **_TYPES)
 class MirrorPad(_Mirroring):
+    fresh = True
+
     def kernel(self, xp: ArrayNamespace, x: Array, paddings: Array) -> Array:
-        for axis, (before, after) in enumerate(read_paddings(paddings, x.ndim)):
-            if before or after:
-                head, tail = (
-                    xp.flip(x[along(axis, part)], axis)
-                    for part in self.mirrors(x.shape[axis], before, after)
-                )
-                x = xp.concatenate([head, x, tail], axis)
-        return x
+        pairs = read_paddings(paddings, x.ndim)
+        padded = pad(xp, x, pairs, None)
+        for axis, (before, after) in enumerate(pairs):
+            size = x.shape[axis]
+            margins = slice(before), slice(before + size, None)
+            for margin, part in zip(margins, self.mirrors(size, before, after), strict=True):
+                source = along(axis, slice(part.start + before, part.stop + before))
+                padded = assign(xp, padded, along(axis, margin), xp.flip(padded[source], axis))
+        return padded
 
     def gradient(self, dy: Value, y: Value, x: Value, paddings: Value) -> tuple[Value]:
         return (ops.MirrorPadGrad(dy, paddings, mode=self.mode),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,15 +43,19 @@ def check_splits(splits: Array, count: int) -> None:
 
 def positions_in_rows(lengths: Any) -> tuple[Array, Array]:
     """The row and the column of each value, in rows of these lengths."""
-    rows = np.repeat(np.arange(len(lengths), dtype=INT64), np.asarray(lengths, np.intp))
-    return rows, np.arange(len(rows), dtype=INT64) - splits_of(lengths)[rows]
+    lengths = np.asarray(lengths, INT64)
+    rows = np.arange(len(lengths), dtype=INT64).repeat(lengths)
+    return rows, np.arange(len(rows), dtype=INT64) - (lengths.cumsum() - lengths)[rows]
 
 
 def sparse_rows(lengths: Any) -> tuple[Array, Array]:
     """The indices and the dense shape of a sparse matrix whose rows are filled from the left."""
     lengths = np.asarray(lengths, INT64)
     shape = np.array([len(lengths), lengths.max(initial=0)], INT64)
-    return np.stack(positions_in_rows(lengths), axis=1), shape
+    rows, columns = positions_in_rows(lengths)
+    indices = np.empty((len(rows), 2), INT64)
+    indices[:, 0], indices[:, 1] = rows, columns
+    return indices, shape
 
 
 def by_part(tensors: Iterable[Sequence[Array]]) -> list[Array]:
@@ -117,7 +122,7 @@ class RaggedToDense(IrregularOp):
     ) -> Array:
         nested = self._nested_splits(partitions)
         check_nested(nested, values)
-        sizes = _bounding_shape(nested, values)
+        sizes = bounds = _bounding_shape(nested, values)
         if shape.ndim:
             if shape.shape != (len(sizes),) or shape.min() < -1:
                 raise InvalidArgumentError(f"Cannot give {sizes} the shape {shape.tolist()}")
@@ -126,7 +131,11 @@ class RaggedToDense(IrregularOp):
         if tuple(sizes[outer:]) != values.shape[1:]:
             raise InvalidArgumentError(f"Values of shape {list(values.shape)} do not suit {sizes}")
         dense = np.empty(sizes, values.dtype)
-        dense[...] = np.broadcast_to(default, values.shape[1:])
+        dense[...] = np.broadcast_to(default, values.shape[1:]) if default.ndim else default
+        if len(nested) == 1 and all(map(operator.ge, sizes, bounds)):
+            is_filled = np.arange(sizes[1]) < np.diff(nested[0])[:, None]
+            dense[: bounds[0]][is_filled] = values
+            return dense
         coordinates = np.array(_coordinates(nested))
         kept = (sizes[:outer] > coordinates.T).all(axis=1)
         dense[tuple(coordinates[:, kept])] = values[kept]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 from repertory.errors import InvalidArgumentError
@@ -11,6 +13,10 @@ from repertory.graph.op import register
 from repertory.graph.tensors import Array, ArrayNamespace
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.kernels.strings import StringMap
+
+_LITERAL = re.compile(rb"[^\\^$.|?*+()\[\]{}\x80-\xff]+")
+_ONE_CLASS = re.compile(rb"(?s)(?:\\[dswDSW]|\[(?!\^?\])(?:(?!\[:)[^\\\]]|\\.)++\])(?P<repeat>\+?)")
+_MAY_MATCH_BEYOND_ASCII = re.compile(rb"\[\^|\\[DSWpPx0-7]|[\x80-\xff]")
 
 
 @functools.lru_cache(maxsize=128)
@@ -39,6 +45,24 @@ def _parse_rewrite(rewrite: bytes, groups: int) -> list[bytes | int]:
                 f"from 0 to {groups}"
             )
     return parts
+
+
+@functools.lru_cache(maxsize=128)
+def _shortcut(pattern: bytes, rewrite: bytes) -> Callable[[bytes], bytes] | None:
+    """A way to replace throughout ASCII text without RE2's binding, whose matches are slow.
+
+    It serves a literal, and one class of characters, whose members RE2 itself is asked for.
+    """
+    if _LITERAL.fullmatch(pattern):
+        return operator.methodcaller("replace", pattern, rewrite)
+    if not (form := _ONE_CLASS.fullmatch(pattern)):
+        return None
+    regex = compile_regex(pattern)
+    members = bytes([code for code in range(128) if regex.fullmatch(bytes([code]))])
+    if not (rewrite and members):
+        return operator.methodcaller("translate", None, members)
+    simple = re.compile(b"[%s]%s" % (re.escape(members), form["repeat"]))
+    return functools.partial(simple.sub, rewrite.replace(b"\\", b"\\\\"))
 
 
 class _Regex(StringMap):
@@ -70,7 +94,14 @@ class Replace(_Regex):
         pattern, rewrite = self.texts(given)
         regex = compile_regex(pattern)
         parts = _parse_rewrite(rewrite, regex.groups)
-        return self.map(functools.partial(self._replace, regex, parts), x)
+        general = functools.partial(self._replace, regex, parts)
+        literals = [part for part in parts if isinstance(part, bytes)]
+        is_plain = self.replace_global and literals == parts
+        if not (is_plain and (quick := _shortcut(pattern, b"".join(literals)))):
+            return self.map(general, x)
+        if _MAY_MATCH_BEYOND_ASCII.search(pattern):
+            return self.map(lambda text: quick(text) if text.isascii() else general(text), x)
+        return self.map(quick, x)
 
     def _replace(self, regex: Any, parts: list[bytes | int], text: bytes) -> bytes:
         """Unlike `sub`, RE2 skips an empty match that touches the last, or splits a character."""

@@ -9,7 +9,7 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import register
 from repertory.graph.tensors import INT64, Array, ArrayNamespace, DType, Shape
-from repertory.kernels.examples import FEATURE_DTYPES, Batch, by_key, parse_messages
+from repertory.kernels.examples import FEATURE_DTYPES, Batch, name_of, parse_messages
 from repertory.kernels.layout import zeros
 from repertory.kernels.ragged import by_part, positions_in_rows, splits_of
 from repertory.kernels.shape_patterns import match_shapes
@@ -32,13 +32,14 @@ class _Lists:
     """The feature lists of some examples. A lone example gives tensors that have no batch axis."""
 
     def __init__(self, parsed: list[Any], shape: tuple[int, ...]) -> None:
-        self._examples = [by_key(example.lists.entry) for example in parsed]
+        self._examples = [example.lists.entry for example in parsed]
         self._shape = shape
 
     def _steps(self, key: bytes) -> tuple[Batch, Array]:
         """Every step as an example of its own, and how many each example has."""
-        lists = [lists[key].feature if key in lists else () for lists in self._examples]
-        steps = [{key: feature} for features in lists for feature in features]
+        name = name_of(key)
+        lists = [lists[name].feature if name in lists else () for lists in self._examples]
+        steps = [{name: feature} for features in lists for feature in features]
         return Batch(steps, (len(steps),)), np.array([len(each) for each in lists], INT64)
 
     def sparse(self, key: bytes, dtype: DType) -> tuple[Array, Array, Array]:
@@ -50,7 +51,7 @@ class _Lists:
         return np.column_stack([owners, indices[:, 1]])[:, kept], values, shape[kept]
 
     def dense(self, key: bytes, dtype: DType, shape: Any, may_lack: bool) -> tuple[Array, Array]:
-        if not (may_lack or all(key in lists for lists in self._examples)):
+        if not (may_lack or all(name_of(key) in lists for lists in self._examples)):
             raise InvalidArgumentError(f"Feature list {key!r} is required but could not be found")
         if shape is None or None in shape:
             raise InvalidArgumentError(f"The shape of feature list {key!r} must be known")
@@ -88,7 +89,7 @@ class _Parse(StringOp):
             return zip(*columns, strict=True)
 
         parsed = parse_messages(serialized, "SequenceExample")
-        context = Batch([by_key(example.context.feature) for example in parsed], serialized.shape)
+        context = Batch([example.context.feature for example in parsed], serialized.shape)
         results = context.tensors(
             each(keys[0], self.context_sparse_types),
             each(keys[1], self.context_dense_shapes, defaults),

@@ -89,17 +89,21 @@ class Unpick(Op):
         return (ops._Pick(dy, places, axis=self.axis),)
 
 
-def _places_of_least(keys: Array, count: int) -> Array:
-    """The first `count` entries of a stable argsort along the last axis."""
-    size = keys.shape[-1]
+def _places_of_greatest(x: Array, count: int) -> Array:
+    """The first `count` entries of a stable descending argsort along the last axis."""
+
+    def reversed_order(values: Array) -> Array:
+        return -values if values.dtype.kind == "f" else ~values
+
+    size = x.shape[-1]
     if size > _SHORT_ROW and 0 < count < size // 4:
-        limit = np.partition(keys, count - 1)[..., count - 1 : count]
-        is_chosen = keys <= limit
-        if (is_chosen.sum(axis=-1) == count).all():  # Otherwise there are ties, or NaNs.
-            places = (np.flatnonzero(is_chosen) % size).reshape(*keys.shape[:-1], count)
-            order = np.take_along_axis(keys, places, -1).argsort(stable=True)
-            return np.take_along_axis(places, order, -1)
-    return keys.argsort(stable=True)[..., :count]
+        limit = np.partition(x, size - count)[..., size - count :].min(axis=-1, keepdims=True)
+        if not np.isnan(limit).any():
+            rows, places = np.divmod(np.flatnonzero(x >= limit), size)  # Ties make it more.
+            order = np.lexsort([reversed_order(x.reshape(-1, size)[rows, places]), rows])
+            starts = rows.searchsorted(np.arange(limit.size)).reshape(limit.shape)
+            return places[order[starts + np.arange(count)]]
+    return reversed_order(x).argsort(stable=True)[..., :count]
 
 
 def _top_shape(shape: tuple[int, ...], count: Array) -> tuple[int, ...]:
@@ -128,7 +132,7 @@ class TopKV2(Op):
 
     def kernel(self, xp: ArrayNamespace, x: Array, count: Array) -> tuple[Array, Array]:
         shape = _top_shape(x.shape, count)
-        places = _places_of_least(-x if x.dtype.kind == "f" else ~x, shape[-1])
+        places = _places_of_greatest(x, shape[-1])
         return np.take_along_axis(x, places, -1), places.astype(self.output_dtypes[1])
 
     def gradient(self, dys: list[Value], ys: list[Value], x: Value, count: Value) -> tuple[Value]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import contextlib
 import functools
 import itertools
 import math
@@ -36,7 +37,7 @@ from repertory.mailbox.breathing import breathe
 
 _STRING_TO_STRING = "input: string -> output: string"
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-_BREATH_ITEMS = 64
+_BREATH_ITEMS = 128
 
 
 def items_of(tensor: Array) -> Iterable[Any]:
@@ -77,24 +78,27 @@ class StringMap(StringOp):
 class ChangeCase(StringMap):
     encoding: str = ""
 
-    def convert(self, text: bytes) -> bytes:
-        decoded = text.decode(errors="replace") if self.encoding else text
-        changed = decoded.lower() if self.definition.name == "StringLower" else decoded.upper()
-        return changed.encode() if isinstance(changed, str) else changed
+    def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
+        method = "lower" if self.definition.name == "StringLower" else "upper"
+        if not self.encoding:
+            return self.map(getattr(bytes, method), x)
+        change = getattr(str, method)
+        return self.map(lambda text: change(text.decode(errors="replace")).encode(), x)
 
 
 @register("StringStrip", _STRING_TO_STRING)
 class Strip(StringMap):
-    def convert(self, text: bytes) -> bytes:
-        return text.strip()
+    convert = staticmethod(bytes.strip)
 
 
 @register("StringLength", "input: string -> output: int32", unit={"BYTE", "UTF8_CHAR"})
 class Length(StringMap):
     unit: str = "BYTE"
 
-    def convert(self, text: bytes) -> int:
-        return len(text if self.unit == "BYTE" else text.translate(None, _CONTINUATION_BYTES))
+    def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
+        if self.unit == "BYTE":
+            return self.map(len, x)
+        return self.map(lambda text: len(text.translate(None, _CONTINUATION_BYTES)), x)
 
 
 @register(
@@ -138,7 +142,9 @@ class Join(StringMap):
 
     def kernel(self, xp: ArrayNamespace, x: Any, *others: Array) -> Array:
         self.infer(x)
-        return self.map(lambda *parts: self.separator.join(parts), *np.broadcast_arrays(*x))
+        parts = np.broadcast_arrays(*x)
+        joined = map(self.separator.join, zip(*map(items_of, parts), strict=True))
+        return np.fromiter(joined, STRING, parts[0].size).reshape(parts[0].shape)
 
 
 @register("ReduceJoin", "inputs: string, reduction_indices: int32 -> output: string")
@@ -211,11 +217,13 @@ class AsString(StringMap):
         text = f"%{self.fill}{width}{precision}{kind}"
         return (f"({text},{text})" if dtype in COMPLEX else text).encode()
 
-    def convert(self, item: Any) -> bytes:
+    def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
         form = self._format
-        if type(item) is bool:
-            return b"true" if item else b"false"
-        return form % ((item.real, item.imag) if type(item) is complex else item)
+        if x.dtype == BOOL:
+            return self.map((b"false", b"true").__getitem__, x)
+        if x.dtype in COMPLEX:
+            return self.map(lambda number: form % (number.real, number.imag), x)
+        return self.map(form.__mod__, x)
 
 
 def parse_number(text: bytes, dtype: DType) -> float:
@@ -233,8 +241,11 @@ def parse_number(text: bytes, dtype: DType) -> float:
 class ToNumber(StringMap):
     out_type: DType = FLOAT32
 
-    def convert(self, text: bytes) -> float:
-        return parse_number(text, self.out_type)
+    def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
+        if b"_" not in b"".join(x.ravel().tolist()):
+            with contextlib.suppress(ValueError, OverflowError):
+                return self.map(float if self.out_type.kind == "f" else int, x)
+        return self.map(functools.partial(parse_number, dtype=self.out_type), x)
 
 
 @register("EncodeBase64", _STRING_TO_STRING)

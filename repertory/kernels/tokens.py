@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import codecs
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import register
-from repertory.graph.tensors import INDEX, INT32, INT64, Array, ArrayNamespace, DType, string_array
+from repertory.graph.tensors import INDEX, INT64, STRING, Array, ArrayNamespace, DType, string_array
 from repertory.kernels.ragged import check_splits, sparse_rows, splits_of
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.kernels.strings import StringOp, items_of
+from repertory.mailbox.breathing import breathe
 
 _SPARSE = "indices: int64, values: string, shape: int64"
 _CHARACTERS = "input: string -> row_splits: Tsplits, char_values: int32"
@@ -27,12 +28,16 @@ class _Split(StringOp):
     def split(self, text: bytes, separator: bytes) -> list[bytes]:
         raise NotImplementedError
 
+    def split_all(self, texts: Iterable[bytes], separator: bytes) -> Iterable[list[bytes]]:
+        return map(self.split, texts, itertools.repeat(separator))
+
     def kernel(self, xp: ArrayNamespace, x: Array, separator: Array) -> list[Array]:
         match_shapes(self.definition.name, "n,", x, separator)
         mark = separator.item()
-        rows = [self.split(text, mark) for text in items_of(x)]
-        indices, shape = sparse_rows([len(row) for row in rows])
-        return [indices, string_array(itertools.chain.from_iterable(rows)), shape]
+        rows = list(self.split_all(items_of(x), mark))
+        indices, shape = sparse_rows(np.fromiter(map(len, rows), INT64, len(rows)))
+        tokens = np.fromiter(itertools.chain.from_iterable(rows), STRING, len(indices))
+        return [indices, tokens, shape]
 
 
 @register("StringSplit", f"input: string, delimiter: string -> {_SPARSE}")
@@ -53,6 +58,11 @@ class SplitOnAny(_Split):
 @register("StringSplitV2", f"input: string, sep: string -> {_SPARSE}")
 class Split(_Split):
     maxsplit: int = -1
+
+    def split_all(self, texts: Iterable[bytes], separator: bytes) -> Iterable[list[bytes]]:
+        if self.maxsplit >= 0:
+            return super().split_all(texts, separator)
+        return map(bytes.split, texts, itertools.repeat(separator or None))
 
     def split(self, text: bytes, separator: bytes) -> list[bytes]:
         if not self.maxsplit:
@@ -84,7 +94,8 @@ class NGrams(StringOp):
         for width in self.ngram_widths:
             pad = width - 1 if self.pad_width < 0 else min(self.pad_width, width - 1)
             padded = [self.left_pad] * pad + tokens + [self.right_pad] * pad
-            found += [join(padded[i : i + width]) for i in range(len(padded) - width + 1)]
+            if width <= len(padded):
+                found += map(join, zip(*[padded[i:] for i in range(width)], strict=False))
         if self.preserve_short_sequences and tokens and not found:
             pad = self.pad_width
             return [join([self.left_pad] * pad + tokens + [self.right_pad] * pad)]
@@ -127,6 +138,7 @@ class _Unicode(StringOp):
         decoder = codecs.getincrementaldecoder(self.codec(self.input_encoding))()
         start = position = 0
         while position < len(text):
+            breathe()
             position += 1
             try:
                 codes = [
@@ -142,7 +154,41 @@ class _Unicode(StringOp):
                     yield kept, start
                 start = position
 
-    def encode(self, codes: Iterator[int] | list[int]) -> bytes:
+    def decode_valid(self, x: Array) -> list[Array] | None:
+        """The splits, codes and offsets of all the strings at once, if they are just UTF-8."""
+        if self.replace_control_characters or self.codec(self.input_encoding) != "utf-8":
+            return None
+        texts = x.ravel().tolist()
+        joined, edges = b"".join(texts), splits_of([*map(len, texts)])
+        try:
+            codes = np.frombuffer(joined.decode().encode("utf-32-le"), "<i4")
+        except UnicodeDecodeError:
+            return None
+        starts = np.flatnonzero(np.frombuffer(joined + b" ", np.uint8) & 0xC0 != 0x80)
+        splits = starts.searchsorted(edges)
+        if (starts[splits] != edges).any():  # A character runs from one string into the next.
+            return None
+        return [splits, codes, starts[:-1] - np.repeat(edges[:-1], np.diff(splits))]
+
+    def encode_rows(self, codes: Array, splits: Array) -> Array:
+        spans = itertools.pairwise(items_of(splits))
+        try:
+            text, codec = (
+                codes.astype("<i4").tobytes().decode("utf-32-le"),
+                self.codec(self.output_encoding),
+            )
+        except UnicodeDecodeError:
+            return string_array(self.encode(codes[a:b].tolist()) for a, b in spans)
+        return string_array(text[a:b].encode(codec) for a, b in spans)
+
+    def decode_rows(self, x: Array) -> list[Array]:
+        if (decoded := self.decode_valid(x)) is not None:
+            return decoded
+        rows = [list(self.decode(text)) for text in items_of(x)]
+        codes, starts = np.array([*itertools.chain.from_iterable(rows)], INT64).reshape(-1, 2).T
+        return [splits_of([len(row) for row in rows]), codes, starts]
+
+    def encode(self, codes: list[int]) -> bytes:
         valid: list[int] = []
         for code in codes:
             is_character = 0 <= code <= 0x10FFFF and not 0xD800 <= code <= 0xDFFF
@@ -164,10 +210,8 @@ class UnicodeDecode(_Unicode):
     data_dependent = True
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> list[Array]:
-        rows = [list(self.decode(text)) for text in items_of(x)]
-        codes, starts = np.array([*itertools.chain.from_iterable(rows)], INT64).reshape(-1, 2).T
-        splits = splits_of([len(row) for row in rows], self.Tsplits)
-        return [splits, codes.astype(INT32), starts][: len(self.output_dtypes)]
+        pairs = zip(self.decode_rows(x), self.output_dtypes, strict=False)
+        return [part.astype(dtype) for part, dtype in pairs]
 
 
 @register(
@@ -183,8 +227,7 @@ class UnicodeEncode(_Unicode):
     def kernel(self, xp: ArrayNamespace, codes: Array, splits: Array) -> Array:
         self.infer(codes, splits)
         check_splits(splits, len(codes))
-        flat = codes.tolist()
-        return string_array(self.encode(flat[a:b]) for a, b in itertools.pairwise(items_of(splits)))
+        return self.encode_rows(codes, splits)
 
 
 @register("UnicodeTranscode", "input: string -> output: string", errors=_POLICIES)
@@ -193,5 +236,5 @@ class UnicodeTranscode(_Unicode):
         return x.shape
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
-        texts = (self.encode(code for code, _ in self.decode(text)) for text in items_of(x))
-        return string_array(texts).reshape(x.shape)
+        splits, codes, _ = self.decode_rows(x)
+        return self.encode_rows(codes, splits).reshape(x.shape)

@@ -88,6 +88,10 @@ def suppression(rng):
     inputs[3] = np.float32(0.8)
     yield Case("NonMaxSuppressionV3", [boxes[:0], scores[:0], *inputs[2:]])
     yield Case("NonMaxSuppressionWithOverlaps", [draw(rng, (20, 20), high=1), *inputs[1:]])
+    corners = draw(rng, (700, 2), low=0, high=1)
+    crowd = [np.hstack([corners, corners + 0.2]), np.round(draw(rng, (700,)), 2)]
+    for limit, most in ((500, 0.3), (140, 0.8)):
+        yield Case("NonMaxSuppressionV2", [*crowd, np.int32(limit), np.float32(most)])
     for shared in (1, 3):
         boxes, scores = draw(rng, (2, 8, shared, 4), low=-0.2, high=1.2), draw(rng, (2, 8, 3))
         for mode in flags("pad_per_class", "clip_boxes"):

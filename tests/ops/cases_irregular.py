@@ -70,13 +70,13 @@ def sparse(rng):
 def example(**features):
     message = messages().Example()
     for key, values in features.items():
-        feature = message.features.feature.add(key=key.encode()).value
+        feature = message.features.feature[key]
         feature.SetInParent()
         if values is not None:
             kind = {"f": "float", "i": "int64", "s": "string"}[key[0]]
             getattr(feature, kind).SetInParent()
             getattr(feature, kind).value.extend(values)
-    return message.SerializeToString()
+    return message.SerializeToString(deterministic=True)
 
 
 def examples():

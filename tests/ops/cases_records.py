@@ -78,6 +78,34 @@ def texts(rng):
             yield Case("ParseTensor", [as_tensor(text)], {"out_type": dtype})
 
 
+def shortcuts():
+    """Inputs on either side of what the quick paths of the string ops take."""
+    lines = as_tensor(["It's <br /> a-b]c^\\ [x]\t\v 12", "naïve,  ДА! 漢", "", "?"])
+    lines[3] = b"a\xffb, c"
+    keras = r"""[!"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']"""
+    classes = [
+        r"\s+",
+        r"\W",
+        "[^a-z ]",
+        "[^a-z]+",
+        r"[\pL]",
+        "[ï,]",
+        r"[\xef]",
+        "[[:alpha:]]",
+        "[]a]",
+    ]
+    for pattern in (keras, "<br />", "[a][b]", "[a-]+?", "[a]|[b]", "[[]x", "[z-a]", *classes):
+        for rewrite in ("", " ", r"\\n", r"<\0>"):
+            yield Case("StaticRegexReplace", [lines], {"pattern": pattern, "rewrite": rewrite})
+    for given in (lines[:3], lines, as_tensor([b"a\xc3", b"\xafb"]), as_tensor("\ufeff\U0001f600")):
+        yield Case("UnicodeDecodeWithOffsets", [given], {"input_encoding": "UTF-8"})
+        attrs = {"input_encoding": "UTF-8", "output_encoding": "UTF-16-BE"}
+        yield Case("UnicodeTranscode", [given], attrs)
+    for numbers in (["1", " -2 "], ["1", "0x10"], ["1", "1_0"], ["1", "3000000000"], ["1", "2.5"]):
+        for dtype in (np.int32, np.uint32, np.float32):
+            yield Case("StringToNumber", [as_tensor(numbers)], {"out_type": dtype})
+
+
 def reparsed(ops, x):
     serialized = ops.SerializeTensor(x)
     return serialized, ops.ParseTensor(serialized, out_type=x.dtype)
@@ -89,10 +117,8 @@ def sequence(context, **lists):
 
     message = messages().SequenceExample(context=features(**context))
     for key, steps in lists.items():
-        entry = message.lists.entry.add(key=key.encode())
-        entry.value.SetInParent()
-        entry.value.feature.extend(features(**{key: step}).feature[0].value for step in steps)
-    return message.SerializeToString()
+        message.lists.entry[key].feature.extend(features(**{key: s}).feature[key] for s in steps)
+    return message.SerializeToString(deterministic=True)
 
 
 def lone_sequence(ops, *inputs, **attrs):
@@ -222,3 +248,4 @@ def cases(rng):
     for family in (hashes, texts, sparse_math, rows, ragged):
         yield from family(rng)
     yield from sequences()
+    yield from shortcuts()

@@ -32,6 +32,7 @@ def sorts(rng):
             ((0, 4), 2),
         ]:
             yield Case("TopKV2", [draw(rng, shape, dtype), np.int32(k)])
+    yield Case("TopKV2", [np.round(draw(rng, (2, 2, 300))), np.int32(7)])
     yield Case("TopKV2", [np.int8([-128, 127, 0]), np.int64(3)], {"index_type": np.int64})
     yield Case("TopKV2", [np.float32([0, -np.inf, np.inf, 0]), np.int32(3)])
     for shape, k in [((3,), 4), ((3,), -1), ((), 1), ((3,), [1])]:
