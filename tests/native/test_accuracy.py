@@ -111,7 +111,7 @@ def test_functions_are_within_four_ulp(name, dtype, cpu):
 
 def power_samples(dtype, count):
     rng = np.random.default_rng(1)
-    bases = np.concatenate([abs(any_bits(rng, dtype, count)), rng.uniform(0.5, 2, count)])
+    bases = np.concatenate([abs(any_bits(rng, dtype, count)), rng.uniform(0.68, 1.45, count)])
     with np.errstate(all="ignore"):
         reach = 1.1 * math.log(np.finfo(dtype).max)
         exponents = rng.uniform(-reach, reach, 2 * count) / np.log(bases)

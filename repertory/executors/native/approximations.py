@@ -69,7 +69,8 @@ def log_tail(z: Decimal) -> Decimal:
 
 
 def log_far_tail(z: Decimal) -> Decimal:
-    return (log_tail(z) - Decimal(2) / 3) / z
+    """(2 atanh(t / 2) - t - t**3 / 12) / t**5, where z is t**2"""
+    return (log_tail(z / 4) / 8 - Decimal(1) / 12) / z
 
 
 def sin_tail(z: Decimal) -> Decimal:

@@ -44,7 +44,8 @@ def _extreme(beats: Any, is_beaten: Any) -> Callable[..., Any]:
     def apply(x: Register, y: Register) -> Any:
         if y.known is not None and not math.isnan(y.known):
             return is_beaten(x, y).select(y, x)
-        return x.differs(x).select(x, beats(x, y).select(x, y))
+        winner = beats(x, y).select(x, y)  # One instruction, as long as NaN is a separate choice.
+        return x.differs(x).select(math.nan, winner) if x.dtype.kind == "f" else winner
 
     return apply
 

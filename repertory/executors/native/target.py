@@ -17,7 +17,7 @@ THREADS_VARIABLE = "REPERTORY_NUM_THREADS"
 
 _X86_FEATURES = {
     "x86-64": "+sse2",
-    "haswell": "+avx2,+fma,+f16c",
+    "haswell": "+avx,+avx2,+fma,+f16c",
     "skylake-avx512": "+avx2,+fma,+f16c,+avx512f",
 }
 

@@ -89,31 +89,37 @@ def _reduce_by_ln2(x: Register) -> tuple[Any, Any, Any]:
     return n, shifted.reinterpret(form.integer), n.multiply_add(-_ln2(x)[0], x)
 
 
-def _exp_tail(r: Register, terms: int = 0) -> Any:
-    return polynomial(r, fit(exact.exp_tail, -_HALF_LN2, _HALF_LN2, terms or by_width(r, 5, 11)))
+def _exp_tail(r: Register) -> Any:
+    return polynomial(r, fit(exact.exp_tail, -_HALF_LN2, _HALF_LN2, by_width(r, 5, 11)))
 
 
 def _power_of_two(biased: Register, dtype: DType) -> Any:
     return (biased << (_FORMATS[dtype].digits - 1)).reinterpret(dtype)
 
 
-def _scale(x: Register, biased: Register) -> Any:
-    """x * 2**n in two steps, as 2**n itself may be out of range."""
+def _scale(x: Register, biased: Register, n: Register | None = None) -> Any:
+    """x * 2**n. It may take two steps, as 2**n itself may be out of range."""
+    if n is not None and _scales_at_once(x):
+        return _scale_at_once(x, n)
     bias = _FORMATS[x.dtype].bias
     both = biased + bias
     half = both.convert(np.dtype(f"u{x.dtype.itemsize}")) >> 1
     return x * _power_of_two(half, x.dtype) * _power_of_two(both - half, x.dtype)
 
 
-def _exp_parts(x: Register, terms: int = 0) -> Pair:
+def _exp_parts(x: Register) -> Pair:
     """exp(x) = (1 + p) * 2**n. Gives p and the biased n."""
     n, biased, r = _reduce_by_ln2(x)
     r = n.multiply_add(-_ln2(x)[1], r)
-    return (r * r).multiply_add(_exp_tail(r, terms), r), biased
+    return (r * r).multiply_add(_exp_tail(r), r), biased
 
 
 def _exp_near_zero(r: Register) -> Any:
     return r.multiply_add(r.multiply_add(_exp_tail(r), 1), 1)
+
+
+def _scales_at_once(x: Register) -> bool:
+    return x.code.target.vector_bytes == 64 and x.lanes > 1
 
 
 def _scale_at_once(x: Register, n: Register) -> Register:
@@ -133,7 +139,7 @@ def _exp_up_to_overflow(x: Register) -> Any:
     vanishes = x < _FORMATS[x.dtype].underflow  # Underflowing is very slow on some processors.
     n, biased, r = _reduce_by_ln2(x)
     near_one = _exp_near_zero(n.multiply_add(-_ln2(x)[1], r))
-    if x.code.target.vector_bytes == 64 and x.lanes > 1:
+    if _scales_at_once(x):
         return vanishes.select(0, _scale_at_once(near_one, n))
     return _scale(vanishes.select(0, near_one), vanishes.select(0, biased))
 
@@ -190,18 +196,18 @@ def _log_parts(x: Register) -> Pair:
     return f, exponent - is_denormal.select(x.like(base + form.digits), base)
 
 
-def _log_near_one(f: Register, small: Operand, terms: int = 0) -> Any:
+def _log_near_one(f: Register, small: Operand) -> Any:
     """log(1 + f) + small"""
     s = f / (f + 2)
     z = s * s
-    tail = polynomial(z, fit(exact.log_tail, 0, _LOG_RANGE, terms or by_width(f, 3, 7)))
+    tail = polynomial(z, fit(exact.log_tail, 0, _LOG_RANGE, by_width(f, 3, 7)))
     return s.multiply_add(z.multiply_add(tail, -f), small) + f
 
 
-def _finite_log(x: Register, correction: Operand = None, terms: int = 0) -> Any:
+def _finite_log(x: Register, correction: Operand = None) -> Any:
     (f, n), (high, low) = _log_parts(x), _ln2(x)
     small = n * low if correction is None else n.multiply_add(low, correction)
-    return n.multiply_add(high, _log_near_one(f, small, terms))
+    return n.multiply_add(high, _log_near_one(f, small))
 
 
 def _with_log_limits(x: Register, finite: Register) -> Any:
@@ -220,11 +226,7 @@ def log2(x: Register) -> Any:
 
 def log10(x: Register) -> Any:
     """It has bits to spare, so that a power of ten gives an integer."""
-    high, low = split(exact.LOG10_E, 53, 53)
-    if x.dtype == FLOAT32:
-        return _with_log_limits(
-            x, (_finite_log(x.convert(FLOAT64), terms=4) * high).convert(FLOAT32)
-        )
+    high, low = split(exact.LOG10_E, *[_FORMATS[x.dtype].digits] * 2)
     logarithm, log_error = _precise_log(x)
     rounded, error = _product(logarithm, x.like(high))
     return _with_log_limits(x, rounded + (error + (logarithm * low + log_error * high)))
@@ -322,31 +324,27 @@ def from_c_library(name: str, *operands: Register) -> Any:
 
 def _precise_log(x: Register) -> Pair:
     f, n = _log_parts(x)
-    divisor, divisor_error = _sum(f.like(2), f)
-    s = f / divisor
-    back, back_error = _product(s, divisor)
-    s_error = (f - back - back_error - s * divisor_error) / divisor
-    z, z_error = _product(s, s)
-    cube, cube_error = _product(z, s)
-    cube_error = cube_error + z_error * s + z * s_error * 3
-    two_thirds, thirds_error = split(Fraction(2, 3), 53, 53)
-    far = z * polynomial(z, fit(exact.log_far_tail, 0, _LOG_RANGE, 8))
-    factor, factor_error = _sum(f.like(two_thirds), far)
-    tail, tail_error = _product(cube, factor)
-    tail_error = tail_error + cube_error * factor + cube * (factor_error + thirds_error)
+    digits, inverse = _FORMATS[x.dtype].digits, 2 / (f + 2)
+    t = f * inverse  # The logarithm of 1 + f is t + t**3 / 12 + ...
+    back, back_error = _product(t, f * 0.5)
+    t_error = (f - t - back - back_error) * inverse
+    z, z_error = _product(t, t)
+    cube, cube_error = _product(z, t)
+    twelfth, twelfth_error = split(Fraction(1, 12), digits, digits)
+    tail, tail_error = _product(cube, f.like(twelfth))
+    far = polynomial(z, fit(exact.log_far_tail, 0, 4 * _LOG_RANGE, by_width(x, 3, 8)))
+    small = cube.multiply_add(z.multiply_add(far, twelfth_error), tail_error)
+    small = z_error.multiply_add(t, cube_error).multiply_add(twelfth, small)
+    small = polynomial(z, [1, 1 / 4, 1 / 16]).multiply_add(t_error, small)
     high, low = _ln2(x)
-    head, head_error = _sum(n * high, s * 2)
+    head, head_error = _sum(n * high, t)
     total, total_error = _sum(head, tail)
-    return _sum(total, total_error + head_error + (s_error * 2 + tail_error + n * low))
+    return _sum(total, n.multiply_add(low, small) + (total_error + head_error))
 
 
 def _positive_power(x: Register, y: Register) -> Any:
     """For a finite x. The logarithm needs about ten more bits than the result has."""
     form = _FORMATS[x.dtype]
-    if x.dtype == FLOAT32:
-        exponent = _finite_log(x.convert(FLOAT64), terms=4) * y.convert(FLOAT64)
-        p, biased = _exp_parts(exponent.at_most(200).at_least(-200), terms=7)
-        return ((p + 1) * _power_of_two(biased, FLOAT64)).convert(FLOAT32)
     y = y.at_most(2.0**70).at_least(-(2.0**70))
     logarithm, log_error = _precise_log(x)
     exponent, error = _product(logarithm, y)
@@ -356,7 +354,7 @@ def _positive_power(x: Register, y: Register) -> Any:
     r, r_error = _sum(r, n.multiply_add(-_ln2(x)[1], error))
     head, head_error = _sum(r.like(1), r)
     small = (r * r).multiply_add(_exp_tail(r), r_error.multiply_add(head, head_error))
-    return _scale(head + small, biased)
+    return _scale(head + small, biased, n)
 
 
 def power(x: Register, y: Register) -> Any:
