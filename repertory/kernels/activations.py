@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from repertory.errors import InvalidArgumentError
+from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import (
     FLOAT32,
@@ -26,6 +27,7 @@ from repertory.kernels.shape_patterns import accepts, expect_shapes, match_shape
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_SCALED_ALPHA = 1.7580993408473768
+_FLOAT_BY_DEFAULT = AttrDef("T", "type", FLOAT32, FLOATING)
 _ACTIVATION = "features: T -> activations: T"
 _FROM_FEATURES = "gradients: T, features: T -> backprops: T"
 _FROM_OUTPUTS = "gradients: T, outputs: T -> backprops: T"
@@ -154,7 +156,7 @@ class _Leaky(Op):
         return float(np.float32(self.alpha))
 
 
-@register("LeakyRelu", _ACTIVATION, T=FLOATING)
+@register("LeakyRelu", _ACTIVATION, T=_FLOAT_BY_DEFAULT)
 class LeakyRelu(_Activation, _Leaky):
     def expand(self, x: Value) -> Any:
         if 0 < self.slope <= 1:  # NumPy's maximum is several times quicker than its where.
@@ -162,7 +164,7 @@ class LeakyRelu(_Activation, _Leaky):
         return ops.SelectV2(ops.Greater(x, 0), x, x * self.slope)
 
 
-@register("LeakyReluGrad", _FROM_FEATURES, T=FLOATING)
+@register("LeakyReluGrad", _FROM_FEATURES, T=_FLOAT_BY_DEFAULT)
 class LeakyReluGrad(_ActivationGrad, _Leaky):
     def backprop(self, dy: Value, at: Value) -> Any:
         return ops.SelectV2(ops.Greater(at, 0), dy, dy * self.slope)

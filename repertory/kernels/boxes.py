@@ -118,7 +118,7 @@ class NonMaxSuppression(_Suppression):
     def kernel(self, xp: ArrayNamespace, boxes: Array, scores: Array, *scalars: Array) -> Any:
         match_shapes(self.definition.name, "n4,n" + "," * len(scalars), boxes, scores, *scalars)
         defaults: Any = (0, self.attrs.get("iou_threshold"), -np.inf, 0)
-        limit, most, floor, sigma = [*scalars, *defaults[len(scalars) :]]
+        limit, most, floor, sigma = scalars + defaults[len(scalars) :]
         _check_overlap(most)
         if limit < 0 or sigma < 0:
             raise InvalidArgumentError("max_output_size and soft_nms_sigma cannot be negative")

@@ -18,6 +18,8 @@ from repertory.kernels.shape_patterns import accepts
 from repertory.kernels.windows import Sizes, Window, Windowed, check_gradient_shape
 
 _DTYPES = FLOATING | {INT32}
+_IN_2D: dict[str, Any] = {"T": _DTYPES, "dilations": (1,) * 4}
+_IN_3D: dict[str, Any] = {"T": _DTYPES, "dilations": (1,) * 5, "data_format": "NDHWC"}
 _FORWARD = "input: T, filter: T -> output: T"
 _TO_INPUT = "input_sizes: int32, filter: T, out_backprop: T -> output: T"
 _TO_FILTER = "input: T, filter_sizes: int32, out_backprop: T -> output: T"
@@ -102,8 +104,8 @@ class Convolution(Windowed):
         return dy.builder.add(self.family.to_filter, x, ops.Shape(like), dy, **self.attrs)
 
 
-@register("Conv2D DepthwiseConv2dNative", _FORWARD, T=_DTYPES)
-@register("Conv3D", _FORWARD, T=_DTYPES, data_format="NDHWC")
+@register("Conv2D DepthwiseConv2dNative", _FORWARD, **_IN_2D)
+@register("Conv3D", _FORWARD, **_IN_3D)
 @register("Conv", _FORWARD, T=_DTYPES, data_format="CHANNELS_LAST")
 class Conv(Convolution):
     def infer(self, x: Value, filter: Value) -> Sizes:
@@ -151,13 +153,12 @@ def _sizes(given: Array) -> Sizes:
     return tuple(given.tolist())
 
 
-@register("Conv2DBackpropInput DepthwiseConv2dNativeBackpropInput", _TO_INPUT, T=_DTYPES)
+@register("Conv2DBackpropInput DepthwiseConv2dNativeBackpropInput", _TO_INPUT, **_IN_2D)
 @register(
     "Conv3DBackpropInputV2",
     _TO_INPUT.replace("int32", "Tshape"),
-    T=_DTYPES,
     Tshape=INDEX,
-    data_format="NDHWC",
+    **_IN_3D,
 )
 @register("_ConvBackpropInput", _TO_INPUT, T=_DTYPES, data_format="CHANNELS_LAST")
 class ConvBackpropInput(Convolution):
@@ -189,8 +190,8 @@ class ConvBackpropInput(Convolution):
         return None, self.to_filter(ddx, filter, dy), self.forward(ddx, filter)
 
 
-@register("Conv2DBackpropFilter DepthwiseConv2dNativeBackpropFilter", _TO_FILTER, T=_DTYPES)
-@register("Conv3DBackpropFilterV2", _TO_FILTER, T=_DTYPES, data_format="NDHWC")
+@register("Conv2DBackpropFilter DepthwiseConv2dNativeBackpropFilter", _TO_FILTER, **_IN_2D)
+@register("Conv3DBackpropFilterV2", _TO_FILTER, **_IN_3D)
 @register("_ConvBackpropFilter", _TO_FILTER, T=_DTYPES, data_format="CHANNELS_LAST")
 class ConvBackpropFilter(Convolution):
     static = ("filter_sizes",)
@@ -213,15 +214,15 @@ class ConvBackpropFilter(Convolution):
         return self.to_input(x, ddw, dy), None, self.forward(x, ddw)
 
 
-@register("Conv2DBackpropInputV2", _FROM_TENSORS, T=_DTYPES)
-@register("Conv3DBackpropInput", _FROM_TENSORS, T=_DTYPES, data_format="NDHWC")
+@register("Conv2DBackpropInputV2", _FROM_TENSORS, **_IN_2D)
+@register("Conv3DBackpropInput", _FROM_TENSORS, **_IN_3D)
 class ConvBackpropInputLike(Convolution):
     def expand(self, x: Value, filter: Value, dy: Value) -> Any:
         return self.to_input(x, filter, dy)
 
 
-@register("Conv2DBackpropFilterV2", _FROM_TENSORS, T=_DTYPES)
-@register("Conv3DBackpropFilter", _FROM_TENSORS, T=_DTYPES, data_format="NDHWC")
+@register("Conv2DBackpropFilterV2", _FROM_TENSORS, **_IN_2D)
+@register("Conv3DBackpropFilter", _FROM_TENSORS, **_IN_3D)
 class ConvBackpropFilterLike(Convolution):
     def expand(self, x: Value, filter: Value, dy: Value) -> Any:
         return self.to_filter(x, filter, dy)

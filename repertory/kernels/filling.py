@@ -132,7 +132,7 @@ class Range(Op):
         steps = abs((bounds[1] - bounds[0]) / bounds[2]).item()  # Rounded as the dtype rounds.
         if not math.isfinite(steps):
             raise InvalidArgumentError(f"Cannot count from {start} to {limit} in steps of {delta}")
-        return math.ceil(steps)
+        return math.ceil(float(steps))
 
     def infer(self, *bounds: Value) -> Sizes:
         return (self.count(*(bound.constant for bound in bounds)),)

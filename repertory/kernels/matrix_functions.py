@@ -64,7 +64,8 @@ class LeastSquares(Lapack):
             raise InvalidArgumentError(f"l2_regularizer must not be negative, but is {ridge}")
         if not self.fast:
             finite, spoilt = without_infinities(matrix)
-            return (np.linalg.pinv(finite, rtol=None) + spoilt) @ rhs
+            cutoff = max(matrix.shape[-2:]) * np.finfo(matrix.dtype).eps
+            return (np.linalg.pinv(finite, cutoff) + spoilt) @ rhs
         flipped, is_tall = matrix.conj().mT, matrix.shape[-2] >= matrix.shape[-1]
         gram = flipped @ matrix if is_tall else matrix @ flipped
         gram = gram + ridge * np.eye(gram.shape[-1], dtype=gram.dtype)

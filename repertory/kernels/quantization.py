@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def _round_away(x: Array) -> Array:
     return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "HALF_TO_EVEN": np.rint,
     "HALF_UP": lambda x: np.floor(x + 0.5),
     "HALF_AWAY_FROM_ZERO": _round_away,

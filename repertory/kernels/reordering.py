@@ -31,7 +31,7 @@ from repertory.kernels.subarrays import Window
 
 @register("ReverseV2", "tensor: T, axis: Tidx -> output: T", **index_types("Tidx"))
 class Reverse(Canonical):
-    static: Any = ("axis",)
+    static = ("axis", "dims")
 
     def axes(self, rank: int, given: Array) -> list[int]:
         axes = [wrap_axis(axis, rank) for axis in read_vector(given, "axis")] if rank else []
@@ -55,8 +55,6 @@ class Reverse(Canonical):
 
 @register("Reverse", "tensor: T, dims: bool -> output: T")
 class OldReverse(Reverse):
-    static = ("dims",)
-
     def axes(self, rank: int, given: Array) -> list[int]:
         if rank and given.shape != (rank,):
             raise InvalidArgumentError(f"dims must have one flag for each of {rank} axes")

@@ -42,7 +42,7 @@ class _Measure(Op):
         return spec.is_static
 
     def infer(self, x: Value) -> Sizes:
-        return np.shape(self.measure(x.shape))
+        return tuple(np.shape(self.measure(x.shape)))
 
     def simplify(self, x: Value) -> Value | None:
         if not self.is_known(x.spec):

@@ -90,7 +90,7 @@ class NGrams(StringOp):
 
     def _ngrams(self, tokens: list[bytes]) -> list[bytes]:
         join = self.separator.join
-        found = []
+        found: list[bytes] = []
         for width in self.ngram_widths:
             pad = width - 1 if self.pad_width < 0 else min(self.pad_width, width - 1)
             padded = [self.left_pad] * pad + tokens + [self.right_pad] * pad

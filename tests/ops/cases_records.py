@@ -176,6 +176,8 @@ def sparse_math(rng):
             yield Case("SparseAdd", [*a, *other, np.float32(threshold)], gradient=(1, 4))
         for name in ("Maximum", "Minimum"):
             yield Case(f"SparseSparse{name}", [*a, *other])
+    whole = [*scattered(rng, (3, 4), np.int64), *scattered(rng, (3, 4), np.int64)]
+    yield Case("SparseAdd", [*whole, np.int64(3)])
     for axis, count in ((0, 2), (-1, 3), (1, 3), (3, 1)):
         yield Case("SparseSplit", [np.int64(axis), *a], {"num_split": count}, gradient=False)
 

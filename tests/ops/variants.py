@@ -26,8 +26,9 @@ NOT_EMPTIED = re.compile(
     "I?RFFT|Resize.*Grad|Einsum|(_Fused)?Conv2D|Depthwise|AvgPoolGrad|Dilation2D$|Fingerprint"
     "|StringNGrams"
 )
-# TensorFlow has dtypes of its own for one, and clips the parts of a complex number in the other.
-UNTRIED_DTYPES = {"Dequantize": NUMERIC | {BOOL}, "ClipByValue": COMPLEX}
+# TensorFlow misreads a threshold of another dtype, has dtypes of its own for quantised values, and
+# clips the parts of a complex number.
+UNTRIED_DTYPES = {"SparseAdd": NUMERIC, "Dequantize": NUMERIC | {BOOL}, "ClipByValue": COMPLEX}
 
 
 def _changed(case, attr, change):
@@ -49,7 +50,7 @@ def _in_every_dtype(case, attr, source):
         is_rounded = source in INEXACT and dtype not in INEXACT
 
         def convert(x, dtype=dtype, is_rounded=is_rounded):
-            x = np.ceil(np.abs(x) * 2) if is_rounded else x
+            x = np.ceil((x.real - x.real.min(initial=0)) * 2 + 0.5) if is_rounded else x
             return (x if dtype.kind == "c" else x.real).astype(dtype)
 
         changed = _changed(case, attr, convert)
