@@ -4,11 +4,13 @@
 
 Run it where there is only loopback: Ray, Dask and TensorFlow probe outside addresses. Idle peers
 spin, so each is raced against ours in a process of its own, and a lead is a ratio from that race.
+It needs two idle cores: if a client and its worker have to share one, their times add up.
 """
 
 import argparse
 import contextlib
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -17,6 +19,7 @@ import time
 import anyio
 import anyio.from_thread
 import numpy as np
+import psutil
 
 from benchmarks import harness, worker_peers
 from benchmarks.harness import LOOPS, against, duration, print_header, print_row
@@ -84,6 +87,22 @@ def ours(loop, opening):
         yield lambda measure, *args: portal.call(measure, worker, *args)
 
 
+@contextlib.contextmanager
+def paused(processes):
+    """An idle peer may spin, and take a core that it had to itself in its own turn."""
+
+    def signal_all(number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    try:
+        signal_all(signal.SIGSTOP)
+        yield
+    finally:
+        signal_all(signal.SIGCONT)
+
+
 async def time_to_start(opening, exits):
     began = time.perf_counter()
     worker = await exits.enter_async_context(opening)
@@ -98,6 +117,7 @@ async def race(name):
         if name not in PEERS:
             return start
         await warm_up(peer)
+        peer_processes = psutil.Process().children(recursive=True)
         kinds = {loop: (loop, worker_peers.repertory()) for loop in LOOPS}
         if name == TLS_PEER:
             kinds |= {f"{loop}, TLS": (loop, worker_peers.repertory_over_tls()) for loop in LOOPS}
@@ -108,8 +128,10 @@ async def race(name):
             for _ in range(ROUNDS):
                 samples[name].append(await measure(peer))
                 await anyio.sleep(harness.SETTLE_SECONDS)
-                for label, run in runners.items():
-                    samples[label].append(run(measure))
+                with paused(peer_processes):
+                    for label, run in runners.items():
+                        samples[label].append(run(measure))
+                await anyio.sleep(harness.SETTLE_SECONDS)
             figures[row] = {label: statistics.median(times) for label, times in samples.items()}
         return figures
 

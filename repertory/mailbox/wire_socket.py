@@ -21,7 +21,7 @@ from repertory.mailbox.wire_watch import watch
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TLS_RECORD_BYTES = 16 << 10
-_BATCH = 16  # Small enough that the peer works on one batch while we make the next.
+_BATCH = 32  # Small enough that the peer works on one batch while we make the next.
 _LINGER_SECONDS = 0.001
 _TCP_INFO = struct.Struct("3xB20xI")  # Linux's count of unanswered probes, and of such segments.
 
