@@ -12,6 +12,7 @@ from repertory.executors.native import (
     nests,
     plan,
     programs,
+    recycling,
     replacing,
     stages,
     storage,
@@ -30,7 +31,13 @@ AS_IF_LARGE = {
     plan: {"_WORTH_KEEPING_ORDER": 1},
     regions: {"_SMALL_BYTES": 64, "_LARGE_BYTES": 1024},
     replacing: {"thread_count": lambda: 3},
-    stages: {"_WORTH_CHAINING": 1, "_BLOCK_BYTES": 256, "_WORTH_PREFETCHING": 1},
+    stages: {
+        "_WORTH_CHAINING": 1,
+        "_BLOCK_BYTES": 256,
+        "_WORTH_PREFETCHING": 1,
+        "_WORTH_STREAMING": 64,
+    },
+    recycling: {"WORTH_RECYCLING": 64},
     storage: {"_WORTH_LODGING": 1},
 }
 

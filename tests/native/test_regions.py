@@ -198,6 +198,13 @@ def test_segments_leave_out_negative_ids_and_refuse_large_ones():
         run(graph, data, ids)
 
 
+@on_each_cpu
+@pytest.mark.parametrize("shape", [(2048, 1600), (2049, 1601)])
+def test_results_that_bypass_the_cache(shape, cpu):
+    x = np.resize(floats(1001), shape)
+    check(lambda x: [x * x + 1, x - ops.Max(x, 1, keep_dims=True)], x, cpu=cpu)
+
+
 def test_a_long_chain_is_one_call():
     def function(x):
         for step in range(200):

@@ -8,7 +8,7 @@ the frame, so any thread may resume it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from repertory.executors.native import pool
@@ -203,14 +203,20 @@ class Driver:
 
 
 def _define_step(
-    module: Module, step: Step, block: int, rates: Sequence[float] = (), *, inline: bool = False
+    module: Module,
+    step: Step,
+    block: int,
+    rates: Sequence[float] = (),
+    streamed: Collection[Buffer] = (),
+    *,
+    inline: bool = False,
 ) -> str:
     count = len(step.accesses)
     code = Code(module, [*[POINTER] * (count + len(rates)), INT64, INT64, POINTER, POINTER])
     *pointers, begin, end, scratch, fault = code.parameters
     first, last = (0, step.extent) if block >= step.extent else (begin, end)
     upcoming = list(zip(pointers[count:], rates, strict=True))
-    step.emit(code, Span(pointers[:count], first, last, block, scratch, fault, upcoming))
+    step.emit(code, Span(pointers[:count], first, last, block, scratch, fault, upcoming, streamed))
     return module.define(code, inline=inline)
 
 
@@ -239,7 +245,9 @@ def _define_stage(module: Module, stage: Stage) -> str:
                 start = code.load(context, POINTER, access + 1)
                 pointers.append(code.offset(start, BYTE, (last if is_next else first) * row_bytes))
                 rates.append(row_bytes / ratio)
-            name = _define_step(module, step, stage.block * ratio, rates)
+            name = _define_step(module, step, stage.block * ratio, rates, stage.streamed)
             rest = [first * ratio, last * ratio, scratch, code.load(context, POINTER)]
             code.call(name, [*pointers, *rest])
+    if stage.streamed:
+        code.emit("fence seq_cst")
     return module.define(code)

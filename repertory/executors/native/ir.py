@@ -331,6 +331,10 @@ class Code:
         address = self.offset(pointer, value.dtype, at)
         self.emit(f"store {value}, {address}, align {value.flat.dtype.itemsize}")
 
+    def stream(self, value: Register, pointer: Register) -> None:
+        """Store whole, aligned lines of the cache, without reading or keeping them."""
+        self.emit(f"store {value}, {pointer}, align 64, !nontemporal !{{i32 1}}")
+
     def copy(self, destination: Register, source: Register, size: Index) -> None:
         """Copy bytes between ranges that do not overlap."""
         operands = [destination, source, self.index(size), self.constant(False, BOOL)]

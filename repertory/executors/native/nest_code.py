@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from repertory.executors.native import tiles
@@ -45,6 +45,7 @@ class NestWriter:
         axes: Sequence[Axis],
         fault: Register,
     ) -> None:
+        self.streamed: Collection[View] = ()
         self._code = code
         self._statements = statements
         self._views = views
@@ -133,8 +134,24 @@ class NestWriter:
                 values[statement.target] = self._apply(statement, operands)
         for view, value in values.items():
             if view in self._stored:
-                pointer = place.pointers[self._numbers[view]]
-                tiles.store_tile(value, pointer, self._offsets(view, place.tile))
+                self._store(view, value, place)
+
+    def _store(self, view: View, value: Register, place: _Place) -> None:
+        number, offsets = self._numbers[view], self._offsets(view, place.tile)
+        steps = [axis.strides[number] * axis.tile for axis in self._axes if axis.tile < axis.size]
+        line = _LINE_BYTES // view.dtype.itemsize
+        is_aligned = not view.shifts and all(
+            n % line == 0 for n in (view.offset, value.lanes, *steps)
+        )
+        if (
+            view in self.streamed
+            and is_aligned
+            and offsets == [*range(value.lanes)]
+            and view.dtype != BOOL
+        ):
+            self._code.stream(value, place.pointers[number])
+        else:
+            tiles.store_tile(value, place.pointers[number], offsets)
 
     def _load(self, view: View, place: _Place) -> Register:
         if view.is_number:

@@ -192,6 +192,7 @@ class Nest(Step):
             axes[self.split] = axis._replace(tile=math.gcd(1 << axis.tile.bit_length() - 1, block))
         views = [access.view for access in self.accesses]
         writer = NestWriter(code, self.statements, views, len(self.sources), axes, span.fault)
+        writer.streamed = {view for view in self.targets if view.buffer.home in span.streamed}
         for pointer, row_bytes in span.upcoming:
             writer.prefetch(pointer, row_bytes * self.extent / self.size)
         if not self.part:

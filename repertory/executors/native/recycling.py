@@ -185,7 +185,8 @@ class _Writer:
         code = self._begin([POINTER, POINTER, INT64])
         _, address, size = code.parameters
         doomed = Variable(address)
-        with code.when((size >= WORTH_RECYCLING) & (size <= _MAX_BYTES)):
+        is_aligned = (address.convert(INT64) & 63).equals(0)  # Resizing may have moved it.
+        with code.when(is_aligned & (size >= WORTH_RECYCLING) & (size <= _MAX_BYTES)):
             code.call(trim, [_MAX_BYTES - size, 0])
             with self._locked():
                 count = self._word(_COUNT).get()

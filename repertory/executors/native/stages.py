@@ -18,6 +18,7 @@ _WORTH_CHAINING = 2**15  # Bytes that a step touches.
 _BLOCK_BYTES = 2**15
 _MAX_BLOCK_BYTES = 2**20
 _WORTH_PREFETCHING = 2**20
+_WORTH_STREAMING = 12 * 2**20
 _MAX_STEPS = 64
 _MAX_GRAIN_COST = 500_000  # Nanoseconds. A run cannot pause within a grain.
 _UNEVENNESS = 1.1  # What staying in the cache is worth, against leaving threads idle.
@@ -40,6 +41,7 @@ class Stage(Item):
         self.grain = math.lcm(*(s.grain // math.gcd(s.grain, self.ratio(s)) for s in steps))
         self.block = self.extent
         self.private: dict[Buffer, int] = {}  # Each one's offset in the thread's scratch memory.
+        self.streamed: set[Buffer] = set()  # Results so large that they would only flush the cache.
         self.scratch = aligned(max(step.scratch for step in steps))
 
     def ratio(self, step: Step) -> int:
@@ -78,6 +80,7 @@ class Stage(Item):
             (number, number < before)
             for home, number in first_uses.items()
             if home not in self.private
+            and home not in self.streamed
             and home.nbytes >= _WORTH_PREFETCHING
             and self.accesses[number].by_rows
             and not before <= number < before + len(slowest.accesses)
@@ -126,11 +129,15 @@ def stages_in(block: Sequence[Any]) -> Iterator[Stage]:
 
 
 def form_stages(block: list[Any], outside: Collection[Buffer], threads: int) -> None:
-    """Replace each step with a stage. `outside` holds the program's inputs and outputs."""
+    """Replace each step with a stage. `outside` holds the program's outputs."""
     pinned = {buffer.home for buffer in outside}
     _chain(block, threads, pinned)
     stages = list(stages_in(block))
     users = Counter(home for stage in stages for home in {b.home for b in stage.buffers()})
+    uses = Counter(access.view.buffer.home for stage in stages for access in stage.accesses)
+    results = {b.home for b in outside if b.nbytes >= _WORTH_STREAMING and uses[b.home] == 1}
+    for stage in (item for item in block if isinstance(item, Stage)):
+        stage.streamed = results.intersection(buffer.home for buffer in stage.writes())
     for stage in stages:
         own = {home for b in stage.writes() if users[home := b.home] == 1} - pinned
         own -= {access.view.buffer.home for access in stage.accesses if not access.by_rows}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from repertory.executors.native.ir import Code, Index, Register
@@ -27,6 +27,8 @@ class Span(NamedTuple):
     fault: Register  # Store a true bool here to have the interpreter raise the error.
     upcoming: Sequence[tuple[Register, float]] = ()
     """Memory that it may prefetch for other steps as it goes: where, and the bytes for each row."""
+    streamed: Collection[Buffer] = ()
+    """The homes that it may write past the cache. They are aligned to 64 bytes."""
 
 
 class Item:
