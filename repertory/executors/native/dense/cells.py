@@ -24,6 +24,7 @@ from repertory.executors.native.views import View
 _PANEL_BYTES = 2**17
 _LONGEST_SUM = 2**10  # Terms in one lane of one register, which bounds the rounding error.
 _STREAMED_ROWS = 8
+_SHORT_ROW_BYTES = 2**12
 _REUSING_ROWS = 24  # So many rows pay for fetching the right operand again.
 _PANEL_ROWS = 256
 _CELLS_PER_THREAD = 4
@@ -66,7 +67,7 @@ class Contraction(Step):
 
     def _matrix_bytes(self, operand: int) -> int:
         """Of one matrix of a batch."""
-        axes = [axis for axis in self._tiling.outputs if axis.is_row or axis.is_column]
+        axes = [axis for axis in self._tiling.outputs if not axis.is_batch]
         return footprint([*axes, *self._tiling.depths], operand) * self._dtype.itemsize
 
     def _streams(self) -> bool:
@@ -79,6 +80,18 @@ class Contraction(Step):
             and self._tiling.bytes_of(RIGHT) > 2 * L2_BYTES
             and math.prod(axis.size for axis in others if axis.is_row) < 2 * _REUSING_ROWS
         )
+
+    def _lookahead(self, operand: int) -> int:
+        """The processor's own prefetching loses track of short rows that are read together."""
+        tiling, depth = self._tiling, self._tiling.depths[-1]
+        if operand == RIGHT and self._streams():
+            return 2 * tiling.outputs[-1].tile
+        moves = [
+            axis.tile * axis.strides[operand] for axis in tiling.outputs if axis.strides[operand]
+        ]
+        is_large = tiling.bytes_of(operand) > 2 * L2_BYTES > 16 * tiling.bytes_of(1 - operand)
+        is_short = depth.size * tiling.itemsize <= _SHORT_ROW_BYTES and len(tiling.depths) == 1
+        return moves[-1] if moves and depth.has_lanes and is_large and is_short else 0
 
     def _best_blocks(self) -> list[int]:
         """Whole rows let later steps follow in the cache. Large weights are shared out instead."""
@@ -165,8 +178,9 @@ class Contraction(Step):
             self._write_box(code, span, [ranges[number] for number in range(len(axes))])
 
     def _write_box(self, code: Code, span: Span, ranges: Sequence[Range]) -> None:
+        lookaheads = [self._lookahead(operand) for operand in (LEFT, RIGHT)]
         writer = KernelWriter(
-            code, self._tiling, self._dtype, is_padded=self._is_padded, streams=self._streams()
+            code, self._tiling, self._dtype, lookaheads, is_padded=self._is_padded
         )
         (outer, *inner), block = self._tiling.depths, self._depth_block()
         outputs = [ranges[number] for number in self._loop_order()]

@@ -47,8 +47,8 @@ def convolve(plan: Plan, x: View, filters: View, window: Window) -> View:
     def cycles(arrange: Any) -> float:
         trial = Plan(plan.target, plan.threads)
         source = arrange(trial, x, window)
-        each = forms.TRANSPOSE_CYCLES if arrange is _in_planes else forms.COPY_CYCLES
-        copying = source.size * each if trial.items else 0
+        copied = source.buffer.nbytes if trial.items else 0
+        copying = forms.copy_cycles(copied, transposes=arrange is _in_planes)
         return forms.estimate(trial, by_groups(source), weights, rank + 1) + copying
 
     arrangements = [padded, _in_pixels]

@@ -26,15 +26,17 @@ from repertory.executors.native.dense.tiling import (
 from repertory.executors.native.plan import Plan, UnsupportedError
 from repertory.executors.native.views import View, merge_axes
 
-# For each element.
-COPY_CYCLES = 0.15
-TRANSPOSE_CYCLES = 0.6
+# Cycles for each byte.
+_COPYING = 0.04
+_TRANSPOSING = 0.15
+_FETCHING = 0.2  # From beyond a core's own caches, and back.
 
 _WORTH_PACKING = 6  # Times that each element is read.
 _FAR_BYTES = 2**10  # Rows this far apart fall in few of the cache's sets.
 _PART_COST = 500_000  # Nanoseconds.
 _WORTH_SHARING = 100_000
 _FEWEST_CELLS = 8
+_STREAMED_BYTES = 2**21
 _READS_PER_PARTIAL = 32
 
 
@@ -45,6 +47,11 @@ class _Form(NamedTuple):
     order: list[int]  # Of the output axes, in the loops and in the result's memory.
     tiling: Tiling
     packs: bool
+
+
+def copy_cycles(size: int, *, transposes: bool) -> float:
+    """`size` is in bytes."""
+    return size * ((_TRANSPOSING if transposes else _COPYING) + _FETCHING * (size > 2 * L2_BYTES))
 
 
 def estimate(plan: Plan, left: View, right: View, rank: int) -> float:
@@ -87,8 +94,10 @@ def _count_parts(form: _Form) -> int:
     if tiling.outputs[-1].has_lanes and not is_constant(form.right):
         # The depth is the slow axis in memory, so each part reads one run of it.
         reads = tiling.bytes_of(LEFT) + tiling.bytes_of(RIGHT)
-        results = math.prod(axis.size for axis in tiling.outputs) * tiling.itemsize
-        parts = max(parts, min(reads // L2_BYTES, reads // (_READS_PER_PARTIAL * results)))
+        is_reread = _is_reread(tiling, LEFT) or _is_reread(tiling, RIGHT)
+        batch = math.prod(axis.size for axis in tiling.outputs[:-1] if axis.is_batch)
+        run = batch * (L2_BYTES if is_reread else _STREAMED_BYTES)
+        parts = max(parts, reads // max(run, _READS_PER_PARTIAL * tiling.result_bytes))
     return parts
 
 
@@ -150,11 +159,11 @@ def _form(plan: Plan, left: View, right: View, lane: int | None, rank: int) -> _
     packs = _can_pack(right) and _is_worth_packing(right, tiling) if stride == 1 else bool(stride)
     cycles = tiling.cycles
     if packs and not is_constant(right):
-        cycles += _distinct(right).size * (COPY_CYCLES if stride == 1 else TRANSPOSE_CYCLES)
+        cycles += copy_cycles(tiling.bytes_of(RIGHT), transposes=stride != 1)
     if _is_far(tiling, LEFT, L2_BYTES):
-        cycles += _distinct(left).size * TRANSPOSE_CYCLES
+        cycles += copy_cycles(tiling.bytes_of(LEFT), transposes=True)
     if order != sorted(order):
-        cycles += math.prod(left.shape[:-rank]) * TRANSPOSE_CYCLES
+        cycles += copy_cycles(tiling.result_bytes, transposes=True)
     return _Form(cycles, left, right, order, tiling, packs)
 
 
@@ -164,8 +173,10 @@ def _is_worth_packing(right: View, tiling: Tiling) -> bool:
 
 def _is_far(tiling: Tiling, operand: int, room: int) -> bool:
     """Whether each term of a sum is in another row of an operand that outgrows a cache."""
-    stride = abs(tiling.depths[-1].strides[operand]) * tiling.itemsize
-    return stride >= _FAR_BYTES and tiling.bytes_of(operand) > room
+    depth = tiling.depths[-1]
+    stride = abs(depth.strides[operand]) * tiling.itemsize
+    is_long = depth.size * stride > L1_BYTES
+    return stride >= _FAR_BYTES and is_long and tiling.bytes_of(operand) > room
 
 
 def _is_reread(tiling: Tiling, operand: int) -> bool:

@@ -39,13 +39,19 @@ class _Place(NamedTuple):
 class KernelWriter:
     """With `is_padded`, the right operand has zeros up to a whole vector.
 
-    If it `streams`, the right operand is prefetched two tiles along its rows.
+    Each operand is prefetched as far ahead as its entry in `lookaheads`, unless that is 0.
     """
 
     def __init__(
-        self, code: Code, tiling: Tiling, dtype: DType, *, is_padded: bool, streams: bool
+        self,
+        code: Code,
+        tiling: Tiling,
+        dtype: DType,
+        lookaheads: Sequence[int],
+        *,
+        is_padded: bool,
     ) -> None:
-        self._streams = streams
+        self._lookaheads = lookaheads
         self._code = code
         self._tiling = tiling
         self._dtype = dtype
@@ -132,8 +138,8 @@ class KernelWriter:
         code, lanes = self._code, self._tiling.lanes
         if not self._is_vector[operand]:
             return code.load(pointer, self._dtype, at).splat(lanes)
-        if self._streams and operand == RIGHT:
-            code.prefetch(code.offset(pointer, self._dtype, at + 2 * self._tiling.outputs[-1].tile))
+        if ahead := self._lookaheads[operand]:
+            code.prefetch(code.offset(pointer, self._dtype, at + ahead))
         if used == lanes or (operand == RIGHT and self._is_padded):
             return code.load(pointer, self._dtype, at, lanes=lanes)
         if code.target.vector_bytes < 32:  # It has no masked loads.

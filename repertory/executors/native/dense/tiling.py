@@ -42,6 +42,10 @@ class Axis(NamedTuple):
     def is_column(self) -> bool:
         return not self.strides[LEFT] and not self.is_row
 
+    @property
+    def is_batch(self) -> bool:
+        return not self.is_row and not self.is_column
+
     def with_stride(self, operand: int, stride: int) -> Axis:
         return self._replace(
             strides=(*self.strides[:operand], stride, *self.strides[operand + 1 :])
@@ -60,9 +64,13 @@ class Tiling(NamedTuple):
 
     @property
     def nanoseconds(self) -> float:
-        sizes = [self.bytes_of(operand) for operand in (LEFT, RIGHT, RESULT)]
+        sizes = [self.bytes_of(LEFT), self.bytes_of(RIGHT), self.result_bytes]
         traffic = sum(size for size in sizes if size > 2 * L2_BYTES)
         return self.cycles / _CYCLES_PER_NANOSECOND + traffic / _BYTES_PER_NANOSECOND
+
+    @property
+    def result_bytes(self) -> int:
+        return math.prod(axis.size for axis in self.outputs) * self.itemsize
 
     def bytes_of(self, operand: int) -> int:
         return footprint([*self.outputs, *self.depths], operand) * self.itemsize
@@ -141,25 +149,27 @@ class _Model:
 
     def candidates(self) -> Iterator[tuple[int, ...]]:
         """Besides the lanes, tile the innermost two axes along which an operand stays the same."""
-        axes, room = self._outputs, self._registers - 2
+        axes, ones = self._outputs, (1,) * len(self._outputs)
         plain = [number for number, axis in enumerate(axes) if not axis.has_lanes]
-        chosen = sorted(plain, key=lambda n: (all(axes[n].strides[:RESULT]), -n))[:2]
-        sizes = [*(self._longest_tile(axes[number]) for number in chosen), 1, 1]
+        chosen = sorted(plain, key=lambda number: (axes[number].is_batch, -number))[:2]
         most_vectors = min(self.count(axes[-1]), _MAX_VECTORS) if axes[-1].has_lanes else 1
         for vectors in range(1, most_vectors + 1):
-            for first in range(1, min(sizes[0], room // vectors) + 1):
-                goes_on = self._inner.has_lanes or (chosen and first == axes[chosen[0]].size)
-                most = min(sizes[1], room // (vectors * first)) if goes_on else 1
-                for second in range(1, most + 1):
-                    given = {
-                        len(axes) - 1: vectors,
-                        **dict(zip(chosen, (first, second), strict=False)),
-                    }
-                    tiles = tuple(given.get(number, 1) for number in range(len(axes)))
-                    totals = math.prod(tiles)
-                    held = min(self._loads(tiles))  # The other operand streams past these.
-                    if totals + (1 if held == totals else held) < self._registers:
-                        yield tiles
+            yield from self._grown((*ones[1:], vectors), chosen)
+
+    def _grown(self, tiles: tuple[int, ...], numbers: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        totals, held = math.prod(tiles), min(self._loads(tiles))  # The other operand streams by.
+        if totals + (1 if held == totals else held) >= self._registers:
+            return
+        if not numbers:
+            yield tiles
+            return
+        number, axis = numbers[0], self._outputs[numbers[0]]
+        # Nothing is reused across a batch, so a tile spans one only to hide latency.
+        room = _PER_CYCLE * _LATENCY if axis.is_batch else self._registers
+        for size in range(1, max(1, min(self._longest_tile(axis), room // totals)) + 1):
+            goes_on = self._inner.has_lanes or size == axis.size
+            grown = (*tiles[:number], size, *tiles[number + 1 :])
+            yield from self._grown(grown, numbers[1:] if goes_on else ())
 
     def _longest_tile(self, axis: Axis) -> int:
         """Each row of a tile is a stream through the cache, and too many evict each other."""
