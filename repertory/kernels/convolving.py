@@ -16,7 +16,7 @@ from repertory.graph.tensors import Array, ArrayNamespace
 from repertory.kernels.windows import Window, add_at
 from repertory.mailbox.breathing import breathe
 
-_BAND_BYTES = 2**19  # A band's patches stay in the cache between their copy and their matmul.
+_BAND_BYTES = 2**21  # Patches stay in the cache, and BLAS's threads are woken only a few times.
 _MIN_BAND_PIXELS = 128  # With fewer, BLAS spends its time packing the filter.
 _SHORT_RUN = 24  # NumPy copies runs shorter than this slowly.
 
@@ -166,3 +166,4 @@ def _convolve_patches(padded: Array, filters: Array, window: Window, result: Arr
                 rows = np.ascontiguousarray(piece).reshape(-1, len(matrix))
             own = slice(group * outputs // groups, (group + 1) * outputs // groups)
             np.matmul(rows, matrix[:, own], out=target[:, own])
+            del rows  # Before the next band's are made.

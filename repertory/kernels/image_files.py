@@ -79,6 +79,8 @@ def _pixels(image: Any, channels: int) -> Array:
     if channels == 3 and not image.has_transparency_data:
         return np.asarray(image.convert("RGB"))
     pixels = np.asarray(image.convert("RGBA"))
+    if image.format == "GIF":  # What is clear is black.
+        return pixels[..., :3] * (pixels[..., 3:] > 0)
     if channels >= 3:
         return pixels[..., :channels]
     grey = (pixels[..., :3] @ _GREY_WEIGHTS >> 15).astype(_UINT8)
@@ -163,18 +165,22 @@ class Decode(_ImageFile):
     def _jpeg(self, image: Any, data: bytes, channels: int) -> Array:
         import simplejpeg
 
-        if image.mode == "CMYK":
-            image.draft(None, (image.width // self.ratio, image.height // self.ratio))
-            return _pixels(image, channels)
-        return simplejpeg.decode_jpeg(
+        is_inked = image.mode == "CMYK" and channels == 3
+        # It takes the least scale that gives these sides, which for a tiny image is not the whole.
+        height, width = (-(-side // self.ratio) * (self.ratio > 1) for side in image.size[::-1])
+        pixels = simplejpeg.decode_jpeg(
             data,
-            "RGB" if channels == 3 else "GRAY",
+            "CMYK" if is_inked else "RGB" if channels == 3 else "GRAY",
             fastdct=self.dct_method != "INTEGER_ACCURATE",
             fastupsample=not self.fancy_upscaling,
-            min_height=-(-image.height // self.ratio),
-            min_width=-(-image.width // self.ratio),
+            min_height=height,
+            min_width=width,
             strict=not (self.try_recover_truncated or _is_whole_jpeg(data)),
         )
+        if not is_inked:
+            return pixels
+        light = (pixels if "adobe" in image.info else 255 - pixels).astype(_UINT16)
+        return (light[..., :3] * light[..., 3:] // 255).astype(_UINT8)
 
     def _converted(self, pixels: Array, kind: str) -> Array:
         if pixels.dtype == self.dtype:

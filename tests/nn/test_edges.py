@@ -58,13 +58,6 @@ def test_a_cameras_jpeg_with_several_pictures_gives_the_first():
     np.testing.assert_array_equal(pixels, np.full((8, 8, 3), 255))
 
 
-def test_a_cmyk_jpeg_gives_rgb():
-    (pixels,) = run(
-        "DecodeJpeg", as_tensor(saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG"))
-    )
-    np.testing.assert_allclose(pixels[0, 0], [0, 255, 255], atol=2)
-
-
 def test_decompression_is_bounded_over_the_whole_tensor(monkeypatch):
     monkeypatch.setattr(text_formats, "MAX_DECOMPRESSED_BYTES", 1500)
     packed = as_tensor([zlib.compress(bytes(1000))] * 2)

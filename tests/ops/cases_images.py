@@ -72,6 +72,7 @@ def colours(rng):
             yield Case("AdjustSaturation", [images, np.float32(amount)])
             yield Case("AdjustHue", [images, np.float32(amount - 1)])
     yield Case("RGBToHSV", [x[..., :2]])
+    yield Case("AdjustHue", [np.float32([[[0.9, 0.5, 0.1], [0.2, 0.4, 0.8]]]), np.float32(0.04)])
 
 
 def suppression(rng):

@@ -4,7 +4,7 @@ import io
 import wave
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from repertory.graph.tensors import as_tensor
 from tests.ops.case import REFUSED, Case
@@ -37,6 +37,10 @@ def decoders(rng):
         *({"ratio": ratio} for ratio in (2, 3, 4, 8)),
     ):
         yield decoding("DecodeJpeg", jpeg, **attrs)
+    yield decoding("DecodeJpeg", saved(colour.crop((0, 0, 3, 2)), "JPEG"))
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6  # TensorFlow pays no heed to it.
+    yield decoding("DecodeJpeg", saved(colour, "JPEG", exif=turned))
     yield decoding("DecodeJpeg", jpeg[:-2] + b"\0\0\0\xff\xd9trailer")
     for window in ([0, 0, 19, 26], [3, 2, 9, 24], [3, 2, 17, 1], [0, 0, 0, 1]):
         yield Case("DecodeAndCropJpeg", [as_tensor(jpeg), np.int32(window)])
@@ -65,6 +69,11 @@ def decoders(rng):
         for channels in (0, 1, 3, 4):
             yield decoding("DecodeBmp", data, channels=channels)
     yield decoding("DecodeWebP", webp)
+    yield decoding("DecodeImage", saved(colour, "WEBP"))
+    yield decoding("DecodeImage", saved(clear, "WEBP", lossless=True))
+    yield decoding("DecodeImage", saved(clear, "BMP"))
+    yield decoding("DecodeImage", saved(colour.quantize(9), "GIF", transparency=2))
+    yield decoding("DecodeJpeg", saved(colour.convert("CMYK"), "JPEG"), channels=3)
     for data in (b"", b"not an image", jpeg[:700], jpeg[:40], pngs[0][:300], gif[:900], [jpeg]):
         yield decoding("DecodeImage", data)
     yield decoding("ExtractJpegShape", pngs[0])
