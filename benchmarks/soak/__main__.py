@@ -81,21 +81,20 @@ async def settle(soak):
     )
     assert not any(batcher.statistics().calls_in_flight for _, batcher in soak.batchers)
     assert await runtime.read(soak.total) == soak.expected_total
-    gc.collect()
-    process, survivor = psutil.Process(), psutil.Process(soak.worker(1).pid)
     return Gauges(
-        process.memory_info().rss / 2**20,
-        survivor.memory_info().rss / 2**20,
+        calls.megabytes_held(),
+        float(await runtime.run(calls.megabytes_held, target=calls.WORKERS[1])),
         len(gc.get_objects()),
         threading.active_count(),
-        process.num_fds(),
+        psutil.Process().num_fds(),
         runtime.statistics().live_handles,
     )
 
 
 async def soak_one_loop(count, seed):
     rounds = max(MIN_ROUNDS, count // MAX_ROUND_CALLS)
-    async with rp.open_runtime(cpus=2, workers=2, library=rp.testing.library()) as runtime:
+    options = {"library": rp.testing.library(), "worker_options": rp.WorkerOptions(max_backoff=0.1)}
+    async with rp.open_runtime(cpus=2, workers=2, **options) as runtime:
         pool = runtime.pool("/job:worker")
         async with (
             runtime.batcher(calls.look_up, max_batch_size=16) as near,

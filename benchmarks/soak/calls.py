@@ -3,6 +3,8 @@
 import asyncio
 import collections
 import contextlib
+import ctypes
+import gc
 import os
 import signal
 import threading
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import anyio
 import numpy as np
+import psutil
 
 import repertory as rp
 from repertory import errors
@@ -47,6 +50,15 @@ def picky(x):
     return x + 1
 
 
+@rp.kernel
+def megabytes_held():
+    """Resident memory, less what glibc keeps for reuse, which grows in steps for a long while."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    return psutil.Process().memory_info().rss / 2**20
+
+
 class Soak:
     """What the callers share."""
 
@@ -63,10 +75,6 @@ class Soak:
 
     def target(self):
         return self.random.choice(self.targets)
-
-    def worker(self, task):
-        (name,) = self.runtime.pool(WORKERS[task]).devices
-        return self.runtime.statistics().devices[name]
 
     def vector(self, size=8):
         return np.full(size, float(self.random.randrange(10**6)))
@@ -268,7 +276,8 @@ async def many(soak):
 
 async def kill(soak):
     """Always the first worker, so that a leak has time to show in the second."""
-    worker = soak.worker(0)
+    (name,) = soak.runtime.pool(WORKERS[0]).devices
+    worker = soak.runtime.statistics().devices[name]
     if worker.state == "live":
         with contextlib.suppress(ProcessLookupError):
             os.kill(worker.pid, signal.SIGKILL)
