@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from repertory.actors.directory import Pool
 from repertory.actors.handles import Handle
-from repertory.errors import FailedPreconditionError, OutOfRangeError
+from repertory.errors import CancelledError, FailedPreconditionError, OutOfRangeError
 from repertory.graph.library import FunctionLibrary
 from repertory.mailbox.call import Call
 from repertory.runtime.core import Runtime
@@ -67,11 +67,16 @@ class _LoopThread:
     @contextlib.contextmanager
     def entered(self, manager: contextlib.AbstractAsyncContextManager[Any]) -> Iterator[Any]:
         value = self.call(manager.__aenter__)
+        outcome: tuple[Any, Any, Any] = (None, None, None)
         try:
             yield value
+        except BaseException:
+            # Not the exception itself: a KeyboardInterrupt would end the loop's thread.
+            outcome = (CancelledError, CancelledError("The block was left by an exception"), None)
+            raise
         finally:
             if not self.is_stopped:
-                self.call(manager.__aexit__, None, None, None)
+                self.call(manager.__aexit__, *outcome)
 
     def stop(self) -> None:
         with self._lock:
