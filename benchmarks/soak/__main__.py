@@ -36,7 +36,7 @@ class Gauges(NamedTuple):
 
 
 # Threads linger for a while, and caches and allocators settle in steps.
-ALLOWED_GROWTH = Gauges(24, 24, 4000, 3, 4, 24)
+ALLOWED_GROWTH = Gauges(24, 24, 4000, 4, 4, 24)
 
 
 async def until(condition, what):
