@@ -162,12 +162,11 @@ class Contraction(Step):
         return outer.tile * ceiling(ceiling(outer.size, count), outer.tile)
 
     def emit(self, code: Code, span: Span) -> None:
-        if isinstance(span.end, int) and self._weight_bytes <= L1_BYTES:
-            self._write_box(
-                code, span, [_part(axis, axis.size, 0) for axis in self._tiling.outputs]
-            )
-            return
         axes, ranges = self._tiling.outputs, {}
+        is_one_call = isinstance(span.end, int)
+        if is_one_call and self._weight_bytes <= L1_BYTES:  # Cells would serve no purpose.
+            self._write_box(code, span, [_part(axis, axis.size, 0) for axis in axes])
+            return
         with code.loop(span.begin, span.end, self.grain) as row:
             cell = row / self.grain
             for number in reversed(self._cell_order):

@@ -33,11 +33,13 @@ _FETCHING = 0.2  # From beyond a core's own caches, and back.
 
 _WORTH_PACKING = 6  # Times that each element is read.
 _FAR_BYTES = 2**10  # Rows this far apart fall in few of the cache's sets.
-_PART_COST = 500_000  # Nanoseconds.
-_WORTH_SHARING = 100_000
+
+# When a long sum is split into parts.
+_PART_COST = 500_000  # The most nanoseconds that one tile may take.
+_WORTH_SHARING = 100_000  # Work that takes longer gets at least `_FEWEST_CELLS`.
 _FEWEST_CELLS = 8
 _STREAMED_BYTES = 2**21
-_READS_PER_PARTIAL = 32
+_READS_PER_PARTIAL = 32  # This keeps the partial results small beside the operands.
 
 
 class _Form(NamedTuple):
@@ -119,23 +121,25 @@ def _in_parts(plan: Plan, left: View, right: View, rank: int, parts: int) -> Vie
 
 
 def _best_form(plan: Plan, left: View, right: View, rank: int) -> _Form:
-    """Only the right operand is ever packed, so the two may be better swapped."""
+    """The lanes run along an output axis, along the last depth, or at worst along nothing."""
     axes = range(len(left.shape))
-    lanes = [*reversed(axes[:-rank]), axes[-1]]
-    choices: list[tuple[View, View, int | None]] = [
-        (first, second, lane)
+    forms = [
+        _form(plan, first, second, lane, rank)
         for first, second in ((left, right), (right, left))
-        for lane in lanes
-        if first.strides[lane] in ((1,) if lane == axes[-1] else (0, 1))
-        and second.strides[lane]
-        and (_can_pack(second) or (second is right and second.strides[lane] == 1))
+        if second is right or _can_pack(second)  # Swapping is for the sake of packing.
+        for lane in [*reversed(axes[:-rank]), axes[-1]]
+        if _can_have_lanes(first, second, lane)
     ]
-    if not _can_pack(left):
-        choices += [
-            (left, right, n) for n in axes[:-rank] if left.strides[n] == 1 and not right.strides[n]
-        ]
-    forms = [_form(plan, *choice, rank) for choice in (*choices, (left, right, None))]
-    return min(forms, key=lambda form: form.cycles)
+    return min([*forms, _form(plan, left, right, None, rank)], key=lambda form: form.cycles)
+
+
+def _can_have_lanes(left: View, right: View, lane: int) -> bool:
+    """Each operand has to be contiguous or constant along them, but the right one can be packed."""
+    of_left, of_right = left.strides[lane], right.strides[lane]
+    is_depth = lane == len(left.shape) - 1
+    if not of_right:  # If the left can be packed, it is better off on the right.
+        return of_left == 1 and not is_depth and not _can_pack(left)
+    return (of_left == 1 or not (of_left or is_depth)) and (of_right == 1 or _can_pack(right))
 
 
 def _distinct(view: View) -> View:
