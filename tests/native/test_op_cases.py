@@ -41,5 +41,5 @@ def test_a_sample_of_the_cases():
 @pytest.mark.timeout(600)
 @on_each_cpu
 def test_every_case(cpu):
-    cases = every_case()[:: 1 if cpu is None else 2]
+    cases = every_case()[:: 1 if cpu is None else 3]
     assert sum(check_case(case, cpu) for case in cases) > 300

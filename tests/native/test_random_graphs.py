@@ -14,6 +14,7 @@ from repertory.executors.native import (
     programs,
     recycling,
     replacing,
+    sequences,
     stages,
     storage,
     updates,
@@ -23,7 +24,7 @@ from tests.native.random_graphs import random_arguments, random_function
 
 # These make small arrays take the paths of large ones: blocks, threads, partial sums and pauses.
 AS_IF_LARGE = {
-    driver: {"BRIEF": 0, "SLICE": 0, "_BETWEEN_CLOCK_READS": 0, "_WORTH_WAKING_THREADS": 0}
+    driver: {"BRIEF": 0, "SLICE": 0, "_BETWEEN_CLOCK_READS": 0, "_WORTH_WAKING_THREADS": 1}
     | {"_WORTH_SHARING": 1, "_LONGEST_CHUNK": 1},
     **{module: {"NOT_WORTH_COPYING": 64} for module in (entry, layouts, programs)},
     **{module: {"WORTH_SAVING": 1} for module in (fusion, updates)},
@@ -31,6 +32,7 @@ AS_IF_LARGE = {
     plan: {"_WORTH_KEEPING_ORDER": 1},
     regions: {"_SMALL_BYTES": 64, "_LARGE_BYTES": 1024},
     replacing: {"thread_count": lambda: 3},
+    sequences: {"_LONG": 2},
     stages: {
         "_WORTH_CHAINING": 1,
         "_BLOCK_BYTES": 256,

@@ -133,6 +133,15 @@ def test_large_inputs_are_read_where_they_lie():
     assert all(peak_bytes(graph, given, generate) < 1.5 * x.nbytes for given in strided)
 
 
+def test_a_huge_broadcast_is_never_copied():
+    x = np.broadcast_to(floats(3000), (4000, 3000))
+    graph = compiled(specialized(build(lambda x: ops.Max(x, 1) + 1, x)))
+    for _ in range(2):
+        assert peak_bytes(graph, x, generate) < x.nbytes / 10
+        compiler.join(60)
+    assert_same(run(graph, x), [x.max(1) + 1])
+
+
 def test_empty_tensors_are_left_to_numpy():
     def function(x, y):
         return ops.Sum(x * y + 1, 0) * y - 2, ops.ConcatV2([x, ops.ExpandDims(y, 0) * 2], 0)
@@ -254,6 +263,11 @@ def test_sums_are_as_accurate_as_pairwise_ones(shape, dtype):
     exact = np.apply_along_axis(math.fsum, -1, x)
     worst, numpys = (abs(found / exact - 1).max() for found in (total, x.sum(-1)))
     assert worst <= max(numpys, 2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_running_total_is_numpys_to_the_bit(reverse):
+    check(lambda x: ops.Cumsum(x * x, 0, reverse=reverse) + 1, floats(1_500_001))
 
 
 def test_long_sums_keep_infinities():

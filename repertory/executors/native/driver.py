@@ -8,12 +8,14 @@ the frame, so any thread may resume it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from repertory.executors.native import pool
 from repertory.executors.native.entry import DONE, FAILED, PAUSED
-from repertory.executors.native.ir import BYTE, POINTER, Code, Index, Module, Register, Variable
+from repertory.executors.native.ir import BYTE, POINTER, Code, Index, Register, Variable
+from repertory.executors.native.modules import Module
 from repertory.executors.native.stages import ALIGNMENT, Stage, stages_in
 from repertory.executors.native.steps import Branch, Loop, Span, Step, cost_of
 from repertory.executors.native.storage import Storage
@@ -25,7 +27,7 @@ from repertory.mailbox.breathing import breathe
 BRIEF = 1_000_000
 SLICE = 1_000_000
 _BETWEEN_CLOCK_READS = 50_000
-_WORTH_WAKING_THREADS = 60_000  # For a whole program.
+_WORTH_WAKING_THREADS = 60_000  # For a whole program, to have two.
 _WORTH_SHARING = 8_000  # For a stage, once they are awake.
 _LONGEST_CHUNK = 50_000
 
@@ -46,7 +48,8 @@ class Driver:
         self.is_brief = self.cost <= BRIEF
         self.constants: dict[Buffer, int] = {}
         stages = list(stages_in(block))
-        self._threads = threads if self.cost >= _WORTH_WAKING_THREADS else 1
+        # Each thread takes time to wake, so the best number grows as the root of the work.
+        self._threads = int(min(threads, 2 * math.sqrt(self.cost / _WORTH_WAKING_THREADS)))
         self._storage = storage = Storage(block, inputs, outputs)
         self._arrays = {buffer: number for number, buffer in enumerate([*inputs, *outputs])}
         scratch = max((stage.scratch * self._threads_for(stage) for stage in stages), default=0)

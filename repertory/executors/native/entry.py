@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from repertory.executors.native import recycling
-from repertory.executors.native.ir import BYTE, POINTER, Code, Module, Register, Variable
+from repertory.executors.native.ir import BYTE, POINTER, Code, Register, Variable
 from repertory.executors.native.jit import Library
 from repertory.executors.native.layouts import NOT_WORTH_COPYING
+from repertory.executors.native.modules import Module
 from repertory.executors.native.support import call_api, permanent_memory, python_function
 from repertory.executors.native.target import find_target
 from repertory.executors.native.views import Buffer, View, whole

@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from repertory.executors.compiler_thread import compiler
-from repertory.executors.native.ir import Module
+from repertory.executors.native.modules import Module
 from repertory.executors.native.target import Target
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from repertory.executors.native.views import Buffer, View, whole
 from repertory.graph.tensors import Array, DType, TensorSpec
 
 NOT_WORTH_COPYING = 2**16  # Bytes. A smaller input is put in C order on its way in.
+_MAX_COPIED = 2**22  # Elements.
 
 
 class Layout(NamedTuple):
@@ -34,6 +36,12 @@ class Layout(NamedTuple):
     def span(self) -> TensorSpec:
         """The vector that runs from the array's lowest element to its highest."""
         return TensorSpec(self.dtype, (1 + sum(map(abs, self._reaches())),))
+
+    @property
+    def is_too_large_to_copy(self) -> bool:
+        """Broadcasts and sliding windows can be far larger than their memory."""
+        size = math.prod(self.shape)
+        return size > max(_MAX_COPIED, 2 * sum(map(abs, self._reaches())))
 
     def span_of(self, array: Array) -> Array:
         lowest = array[tuple([slice(None, None, -1 if n < 0 else 1) for n in self.strides])]

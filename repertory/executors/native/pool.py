@@ -14,8 +14,9 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-from repertory.executors.native.ir import BYTE, POINTER, Code, Index, Module, Register, Variable
+from repertory.executors.native.ir import BYTE, POINTER, Code, Index, Register, Variable
 from repertory.executors.native.jit import Library
+from repertory.executors.native.modules import Module
 from repertory.executors.native.support import Word, call_api, permanent_memory
 from repertory.executors.native.target import MAX_THREADS, find_target
 from repertory.graph.tensors import INT32, INT64

@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Generator, Sequence
 from time import perf_counter
 from typing import Any
 
-from repertory.executors.compiler_thread import compiler
+from repertory.executors.compiler_thread import abandoned_if, compiler
 from repertory.executors.interpreter import interpret
 from repertory.executors.native import jit
 from repertory.executors.native.coalescing import coalesce
 from repertory.executors.native.driver import Driver
 from repertory.executors.native.entry import Description
 from repertory.executors.native.fusion import fuse
-from repertory.executors.native.ir import Module
 from repertory.executors.native.layouts import NOT_WORTH_COPYING, Layout, is_awkward
+from repertory.executors.native.modules import Module
 from repertory.executors.native.plan import Plan, UnsupportedError
 from repertory.executors.native.stages import form_stages
 from repertory.executors.native.steps import Move
@@ -32,6 +33,7 @@ from repertory.graph.tensors import Tensor, Variant
 _WORTH_RELEASING_GIL = 30_000  # Nanoseconds.
 _SIGNATURE = "inputs: *Tin -> outputs: *Tout"
 _MAX_VARIANTS = 8
+_MAX_COST_PER_COPIED = 10  # Nanoseconds an element. Beyond this, a copy is lost in the work.
 
 Layouts = tuple[Layout | None, ...]
 
@@ -77,14 +79,16 @@ class NativeProgram(Variant):
         return self.description.builtin(lambda inputs: None)
 
     def variant_for(self, layouts: Layouts) -> Any:
-        """The builtin for inputs that lie like this, once it has been compiled."""
-        if any(layouts) and layouts not in self._variants and len(self._variants) < _MAX_VARIANTS:
-            self._variants[layouts] = None
-            compiler.submit(self._add_variant, layouts)
+        """The builtin for inputs that lie like this, once compiled, if that beats copying them."""
+        if layouts not in self._variants and len(self._variants) < _MAX_VARIANTS:
+            copied = sum(math.prod(layout.shape) for layout in layouts if layout)
+            if copied * _MAX_COST_PER_COPIED > self.cost:
+                self._variants[layouts] = None
+                compiler.submit(self._add_variant, layouts)
         return self._variants.get(layouts)
 
     def _add_variant(self, layouts: Layouts) -> None:
-        with contextlib.suppress(UnsupportedError):
+        with abandoned_if(lambda: False), contextlib.suppress(UnsupportedError):
             self._variants[layouts] = self._compile(layouts).builtin()
 
 
@@ -170,11 +174,12 @@ def _fall_back(
     if any(map(is_awkward, inputs)) and [x.shape for x in inputs] == shapes:
         layouts = tuple(map(Layout.of, inputs))
         variant = program.variant_for(layouts)
-        given = [
-            layout.span_of(x) if variant and layout else x.copy() if is_awkward(x) else x
-            for x, layout in zip(inputs, layouts, strict=True)
-        ]
-        results = yield from _drive(variant or program.builtin(), run, given)
+        if variant or not any(layout and layout.is_too_large_to_copy for layout in layouts):
+            given = [
+                layout.span_of(x) if variant and layout else x.copy() if is_awkward(x) else x
+                for x, layout in zip(inputs, layouts, strict=True)
+            ]
+            results = yield from _drive(variant or program.builtin(), run, given)
     if results is None:
         results = yield from interpret(program.region, context).steps(run, *inputs)
         results = [result.copy() for result in results]

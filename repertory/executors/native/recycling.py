@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.executors.native.ir import POINTER, Code, Index, Module, Register, Variable
+from repertory.executors.native.ir import POINTER, Code, Index, Register, Variable
 from repertory.executors.native.jit import Library
+from repertory.executors.native.modules import Module
 from repertory.executors.native.pool import NEVER, now
 from repertory.executors.native.support import Word, call_api, permanent_memory, python_function
 from repertory.executors.native.target import find_target

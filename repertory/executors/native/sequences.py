@@ -6,17 +6,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from repertory.executors.native.ir import Code, Index, Variable
+from repertory.executors.native.ir import Code, Index, Register, Variable
 from repertory.executors.native.primitives import PRIMITIVES
 from repertory.executors.native.steps import Access, Span, Step
 from repertory.executors.native.totals import identity_of
-from repertory.executors.native.views import View
+from repertory.executors.native.views import Buffer, View, whole
 
 _TILE_BYTES = 256
+_LONG = 2**16
 
 
 class Scan(Step):
-    """Running totals along the middle axis of three. A row is one tile of columns."""
+    """Running totals along the middle axis of three. A row is one tile of columns.
+
+    If there is only one tile, a row is one position along it, so that a long scan can pause.
+    """
 
     def __init__(
         self, primitive: str, x: View, totals: View, *, exclusive: bool, reverse: bool
@@ -31,13 +35,25 @@ class Scan(Step):
         self.extent = outer * self._tiles
         self.cost = self.extent * count * (1 + self._width / 8)
         self.inline = x.size <= 16
+        self.is_ordered = self.extent == 1 and count > _LONG
+        by_rows = self._tiles == 1 and not (self.is_ordered and reverse)
         self.accesses = [
-            Access(x, by_rows=self._tiles == 1 and x.is_whole),
-            Access(totals, writes=True, by_rows=self._tiles == 1),
+            Access(x, by_rows=by_rows and x.is_whole),
+            Access(totals, writes=True, by_rows=by_rows),
         ]
+        if self.is_ordered:
+            self.extent = count
+            self.accesses.append(Access(whole(Buffer(x.dtype, inner), [inner]), writes=True))
 
     def emit(self, code: Code, span: Span) -> None:
         _, count, inner = self._x.shape
+        if self.is_ordered:
+            begin, carry = code.index(span.begin), span.pointers[2]
+            so_far = code.load(carry, self._x.dtype, lanes=inner)
+            total = Variable(begin.equals(0).select(self._identity(code, inner), so_far))
+            self._emit_steps(span, total, 0, begin, span.end)
+            code.store(total.get(), carry)
+            return
         last_width = inner - (self._tiles - 1) * self._width
         with code.loop(span.begin, span.end) as row:
             tile, done = row % self._tiles, code.label()
@@ -50,14 +66,23 @@ class Scan(Step):
             code.place(done)
 
     def _emit_tile(self, code: Code, span: Span, start: Index, lanes: int) -> None:
-        (_, count, inner), dtype = self._x.shape, self._x.dtype
+        self._emit_steps(span, Variable(self._identity(code, lanes)), start, 0, self._x.shape[1])
+
+    def _identity(self, code: Code, lanes: int) -> Register:
+        dtype = self._x.dtype
         first = identity_of(self._primitive, dtype)
         if not first and dtype.kind == "f" and not self._exclusive:
             first = -0.0  # It alone leaves either zero as it is.
-        total = Variable(code.constant(first, dtype, lanes))
-        with code.loop(0, count) as step:
+        return code.constant(first, dtype, lanes)
+
+    def _emit_steps(
+        self, span: Span, total: Variable, start: Index, begin: Index, end: Index
+    ) -> None:
+        code, (_, count, inner) = span.scratch.code, self._x.shape
+        with code.loop(begin, end) as step:
             at = start + (count - 1 - step if self._reverse else step) * inner
-            before, term = total.get(), code.load(span.pointers[0], dtype, at, lanes=lanes)
+            before = total.get()
+            term = code.load(span.pointers[0], before.dtype, at, lanes=before.lanes)
             total.set(PRIMITIVES[self._primitive].apply(before, term))
             code.store(before if self._exclusive else total.get(), span.pointers[1], at)
 
@@ -97,11 +122,11 @@ class Scatter(Step):
             old = code.load(target, dtype, place, lanes=count)
             code.store(self._combine(old, new), target, place)
 
-        whole = self._width - self._width % lanes
+        vectored = self._width - self._width % lanes
         with code.loop(span.begin, span.end) as row:
             source = row * self._width
             place = code.load(rows, self.accesses[0].view.dtype, row) * self._width
-            with code.loop(0, whole, lanes) as column:
+            with code.loop(0, vectored, lanes) as column:
                 combine(source + column, place + column, lanes)
-            if whole < self._width:
-                combine(source + whole, place + whole, self._width - whole)
+            if vectored < self._width:
+                combine(source + vectored, place + vectored, self._width - vectored)
