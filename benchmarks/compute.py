@@ -63,7 +63,7 @@ async def measure(loop, workload, peers, expected, options):
         contenders = await our_contenders(runtime, workload, expected, options.worker)
         for name, function in peers.items():
             contenders[name] = harness.through_threads(loop, function, *workload.args)
-            if options.blocking:
+            if workload.is_small:  # Only there is the hop to a thread most of a peer's time.
                 contenders[f"{name}, blocking"] = Blocking(function, *workload.args)
         if workload.matmuls:
             contenders["matmuls alone"] = Blocking(matmuls_alone(workload))
@@ -105,11 +105,11 @@ def main():
     parser.add_argument("--loops", nargs="+", default=harness.LOOPS, choices=harness.LOOPS)
     parser.add_argument("--peers", nargs="*", default=["jax", "tf", "onnx"], help="besides NumPy")
     parser.add_argument("--worker", action="store_true", help="also run on a worker process")
-    parser.add_argument("--blocking", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", help="write every contender's time to this file")
     options = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     print(harness.machine())
     harness.print_header(

@@ -19,6 +19,10 @@ class Workload(NamedTuple):
     matmuls: tuple = ()
     """For a workload bound by BLAS, the shapes of the operands of each product."""
 
+    @property
+    def is_small(self):
+        return not self.matmuls and sum(arg.nbytes for arg in self.args) < 2**16
+
 
 def floats(*shape, scale=1.0):
     return (_rng.standard_normal(shape) * scale).astype(np.float32)

@@ -74,6 +74,21 @@ def test_a_whole_function_is_one_native_call(runtime, function):
     assert [op.endswith("Native") for op in ops] == [True]
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("count", [1, 2, 8, 37])
+def test_searching_a_table(runtime, count, side):
+    function = rp.function(lambda table, keys: np.searchsorted(table, keys, side=side))
+    keys = np.array([*range(-1, 11), np.nan, np.inf]).reshape(2, 7)
+    for table in (
+        RNG.integers(0, 9, count) * 1.0,
+        RNG.choice(keys.ravel(), count) + [np.nan, 0][count > 2],
+    ):
+        for given in np.sort(table), table:
+            result, ops = run_compiled(runtime, function, given, keys)
+            np.testing.assert_array_equal(result, np.searchsorted(given, keys, side), strict=True)
+            assert ops[-1] == "_Native"
+
+
 def test_no_call_waits_for_the_compiler(runtime):
     function, x = rp.function(lambda x: x * x + 1), np.arange(100.0)
     may_go_on = threading.Event()

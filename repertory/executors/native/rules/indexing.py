@@ -111,6 +111,43 @@ def _gather_by_vectors(plan: Plan, node: Node, x: View, indices: View) -> View:
     return plan.compute("gather", table, positions, dtype=x.dtype)
 
 
+def _precedes(plan: Plan, x: View, y: View) -> View:
+    """In sorted order, where NaN is last."""
+    is_less = plan.compute("Less", x, y, dtype=BOOL)
+    nans = [plan.compute("IsNan", each, dtype=BOOL) for each in (x, y)]
+    return plan.compute("LogicalOr", is_less, plan.compute("Less", *nans))
+
+
+@rule("_NumPy")
+def _search_sorted(plan: Plan, node: Node, inputs: list[View]) -> list[View]:
+    """Every key takes the same halvings. NumPy gets a table that turns out not to be sorted."""
+    options = dict(node.attrs["options"])
+    side = options.pop("side", None) or options.pop(2, "left")
+    if node.attrs["function"] != "searchsorted" or node.attrs["places"] != (0, 1) or options:
+        raise UnsupportedError
+    table, keys = plan.contiguous(inputs[0]), inputs[1]
+    count = table.size
+    if table.dtype != keys.dtype or table.shape != (count,) or side not in ("left", "right"):
+        raise UnsupportedError
+    if count > max(16 * keys.size, 1024):  # Checking the order would take longer than searching.
+        raise UnsupportedError
+    if count > 1:
+        descends = _precedes(plan, table.slice(0, 1, count - 1), table.slice(0, 0, count - 1))
+        plan.compute("require", plan.compute("LogicalNot", descends))
+    places = plan.constant(0, INT64).broadcast(keys.shape)
+    while count:
+        step = max(count // 2, 1)
+        ahead = table.slice(0, step - 1, 1).restrided(keys.shape, [0] * len(keys.shape))
+        entry = plan.compute("gather", ahead, places, dtype=table.dtype)
+        if side == "left":
+            is_passed = _precedes(plan, entry, keys)
+        else:
+            is_passed = plan.compute("LogicalNot", _precedes(plan, keys, entry))
+        places = plan.compute("SelectV2", is_passed, plan.compute("AddV2", places, step), places)
+        count -= step
+    return [places]
+
+
 @rule("_LabelMask")
 def _label_mask(plan: Plan, node: Node, logits: View, labels: View) -> View:
     rows, classes = logits.shape
