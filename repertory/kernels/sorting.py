@@ -97,9 +97,14 @@ def _places_of_greatest(x: Array, count: int) -> Array:
 
     size = x.shape[-1]
     if size > _SHORT_ROW and 0 < count < size // 4:
-        limit = np.partition(x, size - count)[..., size - count :].min(axis=-1, keepdims=True)
+        # The maxima of some groups give a bound that few elements reach, in one quick pass.
+        groups = max(4 * count, size // 8)
+        maxima = (
+            x[..., : size - size % groups].reshape(*x.shape[:-1], size // groups, groups).max(-2)
+        )
+        limit = np.partition(maxima, -count)[..., -count:].min(axis=-1, keepdims=True)
         if not np.isnan(limit).any():
-            rows, places = np.divmod(np.flatnonzero(x >= limit), size)  # Ties make it more.
+            rows, places = np.divmod(np.flatnonzero(x >= limit), size)
             order = np.lexsort([reversed_order(x.reshape(-1, size)[rows, places]), rows])
             starts = rows.searchsorted(np.arange(limit.size)).reshape(limit.shape)
             return places[order[starts + np.arange(count)]]

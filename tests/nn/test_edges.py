@@ -107,3 +107,16 @@ def test_printing_goes_to_the_log(caplog):
     with caplog.at_level(logging.INFO, "repertory"):
         run("PrintV2", as_tensor("%s\xe9"))
     assert caplog.messages == ["%s\xe9"]
+
+
+@pytest.mark.parametrize("size", [65, 300, 1001])
+@pytest.mark.parametrize("k", [1, 15, 70])
+def test_top_k_is_the_start_of_a_stable_sort(size, k):
+    rng = np.random.default_rng(size)
+    x = rng.standard_normal((5, size))
+    x[1], x[2], x[3] = np.round(x[1]), np.sort(x[2]), 0
+    for spoilt in (None, -1, 3):
+        if spoilt is not None:
+            x[4, spoilt] = np.nan
+        wanted = np.argsort(-x, stable=True)[:, : min(k, size)]
+        np.testing.assert_array_equal(run("TopKV2", x, np.int32(min(k, size)))[1], wanted)

@@ -186,8 +186,11 @@ def factors(rng):
         yield Case(full_factors, [draw(rng, shape, np.float64)], gradient=False)
     lopsided = invertible(rng, (2, 3, 3), np.float64)
     indefinite = np.float64([[[1, 2], [2, 1]], [[4, 0], [2, 2]]])
-    for x in (lopsided, indefinite, np.ones((2, 3)), np.ones((0, 0))):
+    for x in (lopsided, np.ones((2, 3)), np.ones((0, 0))):
         yield Case("Cholesky", [x], gradient=False)
+    # Above the diagonal of a matrix that fails, TensorFlow leaves memory unset.
+    factors = np.float64([[[np.nan, 0], [np.nan, np.nan]], [[2, 0], [1, 1]]])
+    yield Case("Cholesky", [indefinite], expected=factors, gradient=False)
     yield Case("_Cholesky", [lopsided], expected=np.linalg.cholesky(lopsided))
     yield Case("_Cholesky", [indefinite], expected=REFUSED)
     yield Case("_Eigh", [lopsided], expected=list(np.linalg.eigh(lopsided)))

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import os
 import pathlib
 import subprocess
 import sys
@@ -25,9 +26,10 @@ pytestmark = [
 
 
 def ask_tensorflow(folder, *families):
-    """TensorFlow has a process to itself."""
+    """TensorFlow has a process to itself, in which memory that it never sets is never zero."""
     command = [sys.executable, "-m", "tests.ops.record", "--whole", folder, *families]
-    subprocess.run(command, check=True, cwd=pathlib.Path(__file__).parents[2])
+    environment = os.environ | {"MALLOC_PERTURB_": "165"}
+    subprocess.run(command, check=True, cwd=pathlib.Path(__file__).parents[2], env=environment)
 
 
 def run(case):

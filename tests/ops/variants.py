@@ -19,7 +19,7 @@ NO_SPECIAL_FLOATS = re.compile(
     "|LogMatrix|Matrix(Inverse|Solve|Triangular)|QuantizeAndDequantize|SparseReduceMax|TopKV2"
     "|TensorScatterM|CumulativeLogsumexp|UpperBound|LowerBound|MaxPool(V2|3D)?$|Dilation2D"
     "|Depthwise.*BackpropInput|Conv3DBackprop|Erf$|Expint|BesselY1|Igamma|Zeta|Polygamma"
-    "|.*Random(Gamma|Poisson)"
+    "|.*Random(Gamma|Poisson)|Cholesky"
 )
 # Emptied, these have inputs that do not fit, and TensorFlow gives memory that it never set.
 NOT_EMPTIED = re.compile(
