@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
@@ -14,10 +15,11 @@ from repertory.actors.handles import Handle, InstantiateOptions
 from repertory.actors.invocation import Invocation
 from repertory.actors.messages import Run
 from repertory.actors.router import Router
-from repertory.errors import InvalidArgumentError
+from repertory.errors import CancelledError, InvalidArgumentError
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.function_def import FunctionDef
 from repertory.graph.tensors import Tensor, Variant
+from repertory.mailbox.breathing import check_at_each_breath
 from repertory.mailbox.call import Call
 from repertory.mailbox.cancellation import CancellationManager
 from repertory.mailbox.lane import Lane
@@ -32,6 +34,8 @@ T = TypeVar("T")
 
 MAX_BYTES_COPIED_ON_LOOP = 2**20
 _SECONDS_TO_FETCH_VARIABLES = 10.0
+# Even for a cancelled call, or else callers with tight deadlines would never get a trace.
+_SECONDS_TO_FINISH_A_TRACE = 0.5
 
 
 class Dispatcher:
@@ -165,8 +169,20 @@ class Dispatcher:
         return FunctionRef(fn if isinstance(fn, str) else fn.name, attrs)
 
     async def _resolve(self, call: Invocation, function: FunctionObject, *given: Any) -> Bound:
-        in_context = contextvars.copy_context().run
-        return await self._on(self._router.lane, call, lambda: in_context(function.resolve, *given))
+        def resolve() -> Bound:
+            give_up_at = perf_counter() + _SECONDS_TO_FINISH_A_TRACE
+
+            def check() -> None:
+                if call.requested and perf_counter() > give_up_at:
+                    raise CancelledError("The call was cancelled")
+
+            check_at_each_breath(check)
+            try:
+                return function.resolve(*given)
+            finally:
+                check_at_each_breath(None)
+
+        return await self._on(self._router.lane, call, contextvars.copy_context().run, resolve)
 
     def _make_route(
         self, concrete: ConcreteFunction, key: Hashable, options: InstantiateOptions

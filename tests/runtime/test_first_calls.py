@@ -62,3 +62,21 @@ async def test_options_of_the_wrong_type():
     with pytest.raises(rp.errors.InvalidArgumentError, match="grace"):
         async with rp.open_runtime(grace="2"):
             pass
+
+
+@on_both_loops
+async def test_a_cancel_stops_an_endless_trace():
+    began = []
+
+    def endless(x):
+        began.append(True)
+        while True:
+            x = x + 1
+
+    async with rp.open_runtime() as runtime, anyio.create_task_group() as group:
+        group.start_soon(runtime.run, rp.function(endless), np.ones(2))
+        while not began:
+            await anyio.sleep(0.001)
+        group.cancel_scope.cancel()
+        with anyio.fail_after(20, shield=True):
+            assert await runtime.run(rp.function(np.sum), np.ones(2)) == 2
