@@ -47,7 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     signature = _choose(load_signatures(arguments), arguments.signature)
     signature.only_concrete()  # Unsupported ops come before any fault in the inputs.
-    output = Path(arguments.output) if arguments.output else None
+    output = Path(os.path.expanduser(arguments.output)) if arguments.output else None
+    if output and not output.parent.is_dir():
+        raise InvalidArgumentError(f"There is no folder {output.parent} to write {output.name} in")
     if output and output.suffix not in _FILE_SUFFIXES:
         raise InvalidArgumentError(f"The name of {output} has to end in .npz, .npy or .json")
     if output and output.suffix == ".npy" and len(signature.outputs) != 1:
@@ -74,7 +76,7 @@ def _choose(signatures: Mapping[str, ModelSignature], name: str | None) -> Model
 def _named_inputs(text: str, signature: ModelSignature) -> Mapping[str, Any]:
     name, equals, source = text.partition("=")
     is_named = equals and not os.path.exists(text) and not text.lstrip().startswith(("{", "[", '"'))
-    value = _read(source if is_named else text)
+    value = _read(os.path.expanduser(source if is_named else text))
     if not isinstance(value, dict):
         return {name if is_named else signature.lone_input(): value}
     if not is_named:
@@ -88,11 +90,7 @@ def _read(source: str) -> Any:
     is_file = source.lower().endswith(_FILE_SUFFIXES) or os.path.exists(source)
     try:
         if source.lower().endswith((".npy", ".npz")):
-            loaded = np.load(source, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return loaded
-            with loaded:
-                return dict(loaded)
+            return _read_arrays(Path(source))
         if source == "-":
             return json.loads(sys.stdin.buffer.read(), object_pairs_hook=_json_object)
         data = Path(source).read_bytes() if is_file else source
@@ -100,6 +98,23 @@ def _read(source: str) -> Any:
     except (ValueError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile) as error:
         raise InvalidArgumentError(
             f"Cannot read {source!r:.200} as .npy, .npz or JSON: {error}"
+        ) from None
+
+
+def _read_arrays(path: Path) -> Array | dict[str, Array]:
+    from repertory.formats.tf.folder import as_path, open_file
+
+    try:
+        with open_file(as_path(path)) as file:
+            if isinstance(loaded := np.load(file, allow_pickle=False), np.ndarray):
+                return loaded
+            # That is what np.savez calls an array that was given no name.
+            return loaded["arr_0"] if list(loaded) == ["arr_0"] else dict(loaded)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise ValueError(
+            "it is not a file of NumPy's, or holds Python objects. Save strings with .astype(bytes)"
         ) from None
 
 

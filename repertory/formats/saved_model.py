@@ -17,6 +17,7 @@ from repertory.formats.tf.folder import (
     Folder,
     PathLike,
     as_path,
+    is_saved_model,
     read_message,
     refuse_other_contents,
     refuse_other_formats,
@@ -110,8 +111,8 @@ def _find_model(path: Path, allowed: list[Path]) -> tuple[Folder, Path]:
         if (path / name).is_symlink() or (path / name).exists():
             return folder, folder.locate(name)
     models = sorted({file.parent for name in SAVED_MODEL_FILES for file in path.glob(f"*/{name}")})
-    if len(models) == 1 and models[0].name.isdecimal():
-        return _find_model(folder.locate(models[0].name), allowed)
+    if len(versions := [model.name for model in models if model.name.isdecimal()]) == 1:
+        return _find_model(folder.locate(versions[0]), allowed)
     if models:
         names = ", ".join(str(model) for model in models)
         raise InvalidArgumentError(f"{path} is not itself a model. Choose among {names}")
@@ -124,7 +125,7 @@ def _find_model(path: Path, allowed: list[Path]) -> tuple[Folder, Path]:
 def _choose(model: Any, tags: str | Iterable[str] | None, file: Path) -> Any:
     graphs = [graph for graph in model.meta_graphs if graph.graph_def.node]
     if not graphs:
-        if file.name in SAVED_MODEL_FILES:
+        if is_saved_model(file):
             raise DataLossError(f"{file} is truncated or empty. Copy or export it again")
         raise InvalidArgumentError(
             f"{file} is not a SavedModel. If it is a frozen graph, use load_graph_def"
@@ -159,7 +160,7 @@ def _assets(meta_graph: Any) -> dict[str, str]:
     assets = list(meta_graph.asset_file_def)
     if not assets and "saved_model_assets" in meta_graph.collection_def:
         packed = meta_graph.collection_def["saved_model_assets"].any_list.value
-        assets = [messages().Asset.FromString(item.value) for item in packed]
+        assets = [messages().Asset.FromString(p.value) if p.value else p.asset for p in packed]
     return {asset.tensor_info.name: str(Path("assets", asset.filename)) for asset in assets}
 
 

@@ -154,6 +154,8 @@ class Variant:
     dtype: ClassVar[DType] = VARIANT
     shape: ClassVar[tuple[int, ...]] = ()
     kinds: ClassVar[dict[str, type[Variant]]] = {}
+    is_handed_over: ClassVar[bool] = False
+    """Whether, as a result from another process, it gets arrays that are writable and its own."""
 
     def __init_subclass__(cls) -> None:
         Variant.kinds[cls.__name__] = cls
@@ -229,6 +231,11 @@ def _as_strings(objects: Array) -> Array:
     items = objects.ravel().tolist()
     if set(map(type, items)) <= {bytes}:
         return objects
+    if all(isinstance(item, int | float | np.number) for item in items):
+        raise InvalidArgumentError(
+            "these numbers are too large for 64 bits, or are in an array of objects. Give them a "
+            "numeric dtype, as with np.array(x, np.float32)"
+        )
     for item in items:
         if not isinstance(item, str | bytes):
             raise InvalidArgumentError(

@@ -43,11 +43,14 @@ def test_inspect(command):
 
 
 @pytest.mark.parametrize(
-    "source", ["a.npy", "x=a.npy", "a.npz", "a.json", "x=[[1,2,3,4]]", "[[1,2,3,4]]", "-"]
+    "source",
+    ["a.npy", "x=~/a.npy", "a.npz", "unnamed.npz", "a.json", "x=[[1,2,3,4]]", "[[1,2,3,4]]", "-"],
 )
 def test_sources_of_input(command, tmp_path, monkeypatch, source):
     np.save("a.npy", X.astype(np.float64))
     np.savez("a.npz", x=X)
+    np.savez("unnamed.npz", X)
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a.json").write_text(json.dumps({"x": X.tolist()}), "utf-16")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"[[1, 2, 3, 4]]")))
     printed = json.loads(command("run", DENSE, source))
@@ -84,7 +87,9 @@ def test_a_frozen_graph(command):
         ((DENSE, '{"x": 1, "x": 2}'), "same key twice"),
         ((DENSE, "x=1", "x=2"), "given twice"),
         ((DENSE, "absent.npy"), "absent.npy"),
-        ((DENSE, "pickled.npy"), "Cannot read"),
+        ((DENSE, "pickled.npy"), "holds Python objects"),
+        ((DENSE, "pointer.npy"), "git lfs pull"),
+        ((DENSE, "1", "-o", "absent/out.npz"), "no folder absent"),
         ((DENSE, "[" * 100_000), "Cannot read"),
         ((DENSE, "1", "-o", "out.csv"), "has to end in"),
         ((DENSE, "--feed", "x"), "for frozen graphs"),
@@ -93,7 +98,8 @@ def test_a_frozen_graph(command):
         ((*MIXED, "-o", "out.npy"), "holds one array"),
     ],
 )
-def test_complaints(command, words, complaint):
+def test_complaints(command, tmp_path, words, complaint):
+    (tmp_path / "pointer.npy").write_text("version https://git-lfs.github.com/spec/v1\n")
     np.save("pickled.npy", np.array([None]))
     assert complaint in command("run", *words, fails=True)
 

@@ -29,6 +29,54 @@ def test_paths_that_lead_to_a_model(tmp_path):
         assert (model.path, model.tags) == (version, ("serve",))
 
 
+def test_litter_beside_the_one_version_is_ignored(tmp_path):
+    for name in ("12", "temp-13", "__MACOSX/12"):
+        shutil.copytree(fixture("dense"), tmp_path / name)
+    assert rp.load_saved_model(tmp_path).path == tmp_path / "12"
+
+
+@pytest.mark.parametrize("load", ["load_saved_model", "load_graph_def"])
+@pytest.mark.parametrize("name", [INDEX, SHARD, "keras_metadata.pb"])
+def test_a_part_of_a_model_points_to_the_whole(tmp_path, load, name):
+    (part := copy_of("dense", tmp_path) / name).touch()
+    with pytest.raises(errors.InvalidArgumentError, match=r"only a part.*Load .*model$"):
+        getattr(rp, load)(part)
+
+
+def test_a_frozen_graph_may_be_named_saved_model(tmp_path):
+    text = (FIXTURES / "frozen" / "model.pbtxt").read_text()
+    message = text_format.Parse(text, messages().GraphDef(), allow_unknown_field=True)
+    (file := tmp_path / "saved_model.pb").write_bytes(message.SerializeToString())
+    graph = rp.load_graph_def(file, "hidden", "p")
+    assert graph([[0, 0]])["p"].tolist() == [[0.5, 0.5]]
+    with pytest.raises(errors.InvalidArgumentError, match="use load_graph_def"):
+        rp.load_saved_model(tmp_path)
+
+
+def test_a_v1_checkpoint_is_named(tmp_path):
+    index = copy_of("dense", tmp_path) / INDEX
+    index.rename(index.with_suffix(""))
+    with pytest.raises(errors.UnimplementedError, match="V1 checkpoint"):
+        rp.load_saved_model(tmp_path / "model")
+
+
+def test_a_text_model_may_spell_out_its_assets(tmp_path):
+    binary = copy_of("tf1_text", tmp_path) / "saved_model.pb"
+    message = messages(for_text=True).SavedModel.FromString(binary.read_bytes())
+    graph = message.meta_graphs[0]
+    graph.ClearField("asset_file_def")
+    for packed in graph.collection_def["saved_model_assets"].any_list.value:
+        asset = messages().Asset.FromString(packed.value)
+        packed.Clear()
+        packed.asset.ParseFromString(asset.SerializeToString())
+    text = text_format.MessageToString(message)
+    assert " asset {" in text
+    text = text.replace(" asset {", " [type.googleapis.com/tensorflow.AssetFileDef] {")
+    binary.with_suffix(".pbtxt").write_text(text)
+    binary.unlink()
+    assert rp.load_saved_model(binary.parent).signatures["serving_default"](["sat"])["ids"] == [2]
+
+
 def test_a_relative_path_finds_its_assets(tmp_path, monkeypatch):
     monkeypatch.chdir(copy_of("tf1_text", tmp_path))
     model = rp.load_saved_model("saved_model.pb")

@@ -153,6 +153,44 @@ def test_names_stay_text_in_generated_code(tmp_path):
         assert list(runtime.run(graph, 2).values()) == [-2]
 
 
+@pytest.mark.parametrize(
+    ("versions", "shape"),
+    [("", None), ("versions { producer: 21 }", None), ("versions { producer: 22 }", ())],
+)
+def test_an_empty_shape_was_once_an_unknown_one(tmp_path, versions, shape):
+    x = node("x", "Placeholder", dtype=FLOAT, shape="shape {}")
+    graph = load_nodes(tmp_path, x, node("y", "Neg", "x", T=FLOAT), versions)
+    assert graph.inputs["x:0"].shape == shape
+
+
+def test_matrix_ops_under_their_first_names(tmp_path):
+    diagonal = node("d", "BatchMatrixDiag", "x", T=FLOAT)
+    graph = load_nodes(tmp_path, X, diagonal, node("y", "BatchMatrixDeterminant", "d", T=FLOAT))
+    np.testing.assert_allclose(graph([[1, 2], [3, 4]])["y:0"], [2, 12], 1e-6)
+
+
+def test_a_gradient_through_an_output_whose_rank_only_the_file_knows(tmp_path):
+    nodes = [
+        X,
+        node("mask", "Placeholder", dtype="type: DT_BOOL"),
+        node("where", "Where", "mask"),
+        node("sizes", "Squeeze", "where", T="type: DT_INT64"),
+        node(
+            "y",
+            "Reshape",
+            "x",
+            "sizes",
+            T=FLOAT,
+            Tshape="type: DT_INT64",
+            _output_shapes="list { shape { dim { size: -1 } dim { size: -1 } } }",
+        ),
+    ]
+    graph = load_nodes(tmp_path, *nodes, inputs={"x": "x", "mask": "mask"}, outputs="y")
+    slope = rp.grad(lambda x, mask: (graph(x=x, mask=mask)["y"] ** 2).sum(axis=1).sum())
+    with rp.open_blocking_runtime() as runtime:
+        assert runtime.run(slope, np.float32([3, 4]), np.bool_([0, 1, 1])).tolist() == [6, 8]
+
+
 def test_a_long_chain_needs_no_recursion(tmp_path):
     chain = [node(f"n{i + 1}", "Neg", f"n{i}", T=FLOAT) for i in reversed(range(1501))]
     graph = load_nodes(tmp_path, *chain, node("n0", "Placeholder", dtype=FLOAT))

@@ -38,6 +38,11 @@ class Checkpoint:
 
     def __init__(self, folder: Folder, prefix: str, files: contextlib.ExitStack) -> None:
         self._index = folder.path / f"{prefix}.index"
+        if not self._index.exists() and self._index.with_suffix("").is_file():
+            raise UnimplementedError(
+                f"{folder.path / prefix} is in the V1 checkpoint format, which is not supported. "
+                "Export the model again with TensorFlow's default Saver"
+            )
         with folder.open(self._index) as file, _blaming(self._index):
             table = read_table(file.read())
             header = messages().CheckpointHeader.FromString(table.pop(b"", b""))

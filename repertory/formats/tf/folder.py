@@ -26,6 +26,8 @@ MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit.
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 _SAVED_MODEL_START = b"\x08\x01\x12"  # Schema version 1, and then a graph.
+_GRAPH_START = b"\n"  # A node.
+_SPELT_OUT_ASSET = r"\{\s*\[type\.googleapis\.com/tensorflow\.AssetFileDef\]"
 _LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "Load it in Keras and write a SavedModel with model.export('folder')"
 _HDF5 = f"a Keras HDF5 file. {_EXPORT}"
@@ -127,14 +129,26 @@ def open_file(path: Path) -> BinaryIO:
 
 
 def is_saved_model(path: Path) -> bool:
-    """As opposed to a frozen graph."""
-    if path.is_dir() or path.name in SAVED_MODEL_FILES:
+    """As opposed to a frozen graph, which is often named saved_model.pb too."""
+    if path.is_dir() or path.name == "saved_model.pbtxt":
         return True
     with open_file(path) as file:
-        return file.read(len(_SAVED_MODEL_START)) == _SAVED_MODEL_START
+        head = file.read(len(_SAVED_MODEL_START))
+    is_named_so = path.name == "saved_model.pb" and not head.startswith(_GRAPH_START)
+    return is_named_so or head == _SAVED_MODEL_START
+
+
+def _refuse_part_of_model(path: Path) -> None:
+    """For the files and folders that TensorFlow writes beside saved_model.pb."""
+    model = path.absolute().parent
+    model = model.parent if model.name == "variables" else model
+    is_part = path.stem in ("variables", "assets", "fingerprint", "keras_metadata")
+    if is_part and any((model / name).exists() for name in SAVED_MODEL_FILES):
+        raise InvalidArgumentError(f"{path} is only a part of a SavedModel. Load {model}")
 
 
 def refuse_other_formats(path: Path) -> None:
+    _refuse_part_of_model(path)
     with open_file(path) as file:
         head = file.read(64)
     matches = (what for magic, what in _BY_CONTENT.items() if re.match(magic, head, re.DOTALL))
@@ -143,6 +157,7 @@ def refuse_other_formats(path: Path) -> None:
 
 
 def refuse_other_contents(folder: Path) -> None:
+    _refuse_part_of_model(folder)
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() in _BY_SUFFIX and path.is_file():
             refuse_other_formats(path)
@@ -150,7 +165,7 @@ def refuse_other_contents(folder: Path) -> None:
 
 def read_message(path: Path, kind: str) -> Any:
     """Parse a file as a `kind`. A name that ends in `txt` says that it is in the text format."""
-    from google.protobuf import message, text_format
+    from google.protobuf.message import DecodeError
 
     refuse_other_formats(path)
     with open_file(path) as file:
@@ -159,12 +174,8 @@ def read_message(path: Path, kind: str) -> Any:
         data = file.read()
     is_text = path.suffix.lower().endswith(("txt", "textproto"))
     try:
-        if is_text:
-            parsed = getattr(messages(for_text=True), kind)()
-            text_format.MergeLines(_lines(data), parsed, allow_unknown_field=True)
-            data = parsed.SerializeToString()
-        return getattr(messages(), kind).FromString(data)
-    except (message.DecodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
+        return getattr(messages(), kind).FromString(_as_binary(data, kind) if is_text else data)
+    except (DecodeError, UnicodeError, RecursionError) as error:
         form = "UTF-8 text" if is_text else "binary (the text form's name ends in .pbtxt)"
         raise DataLossError(
             f"{path} is truncated or corrupt, or is not a {kind} in {form}. "
@@ -172,7 +183,20 @@ def read_message(path: Path, kind: str) -> Any:
         ) from None
 
 
-def _lines(data: bytes) -> Iterator[str]:
-    for line in data.decode("utf-8-sig").split("\n"):
+def _as_binary(data: bytes, kind: str) -> bytes:
+    from google.protobuf import message, text_format
+
+    # Some versions of protobuf spell out a packed message, under the URL of its type.
+    text = re.sub(_SPELT_OUT_ASSET, "{ asset", data.decode("utf-8-sig"))
+    parsed = getattr(messages(for_text=True), kind)()
+    try:
+        text_format.MergeLines(_lines(text), parsed, allow_unknown_field=True)
+    except text_format.ParseError as error:
+        raise message.DecodeError(error) from None
+    return bytes(parsed.SerializeToString())
+
+
+def _lines(text: str) -> Iterator[str]:
+    for line in text.split("\n"):
         breathe()
         yield line

@@ -32,7 +32,12 @@ from repertory.graph.tensors import INT32, Array, DType, Shape, TensorSpec
 from repertory.mailbox.breathing import breathe
 
 BRANCHING = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-_SCALARS_WERE_UNKNOWN = 21  # Up to this version of the format, a placeholder's [] meant any shape.
+_SCALARS_WERE_UNKNOWN = 21  # Up to this version of the format, or with none, [] meant any shape.
+_ONCE_BATCHED = """
+    Cholesky FFT FFT2D FFT3D IFFT IFFT2D IFFT3D MatrixBandPart MatrixDeterminant MatrixDiag
+    MatrixDiagPart MatrixInverse MatrixSetDiag MatrixSolve MatrixSolveLs MatrixTriangularSolve
+    SelfAdjointEigV2 Svd
+"""
 _RENAMED = {
     "PlaceholderV2": "Placeholder",
     "ControlTrigger": "NoOp",
@@ -43,7 +48,7 @@ _RENAMED = {
     "GuaranteeConst": "Identity",
     "DebugGradientIdentity": "Identity",
     "BatchFunction": "StatefulPartitionedCall",  # Joining calls is for `runtime.batcher`.
-}
+} | {f"Batch{op}": op for op in _ONCE_BATCHED.split()}
 
 
 def is_supported(op: str) -> bool:
@@ -169,14 +174,14 @@ class Functions(Mapping[str, RawNode]):
             }
         if op == "IdentityN":
             attrs |= custom_gradients.marks(proto)
+        if op in ("Placeholder", "Variable") and self._version <= _SCALARS_WERE_UNKNOWN:
+            attrs["shape"] = attrs.get("shape") or None
         op = _RENAMED.get(op, op)
         if _is_forbidden(op):
             return RawNode(name, f"{op} (not allowed in a model)")
         if op == "DeviceIndex":
             devices = [*attrs.get("device_names", ()), b"CPU"]
             return constant(name, devices.index(b"CPU"), INT32)
-        if op == "Placeholder" and 0 < self._version <= _SCALARS_WERE_UNKNOWN:
-            attrs["shape"] = attrs.get("shape") or None
         return RawNode(name, op, (), attrs)
 
     def _definition(self, name: str) -> Any:

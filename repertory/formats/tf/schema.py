@@ -109,7 +109,7 @@ message Signature {
 }
 message Asset { TensorInfo tensor_info = 1; string filename = 2; }
 message NodeList { repeated string value = 1; }
-message Packed { string type_url = 1; bytes value = 2; }
+message Packed { string type_url = 1; bytes value = 2; Asset asset = 3; }
 message PackedList { repeated Packed value = 1; }
 message BytesList { repeated bytes value = 1; }
 message Collection { NodeList node_list = 1; BytesList bytes_list = 2; PackedList any_list = 5; }

@@ -23,6 +23,7 @@ from repertory.graph.tensors import (
     as_tensor,
     spec_of,
 )
+from repertory.graph.value import ops
 from repertory.graph.variables import Cell
 from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
 
@@ -120,8 +121,7 @@ class ModelSignature(FunctionObject):
         from repertory.tracer.calling import call_concrete
 
         bound = self._bind(self._by_name(args, kwargs), _as_traced_input)
-        results: dict[str, Any] = call_concrete(*bound)
-        return results
+        return {key: _ranked(y, self.outputs[key]) for key, y in call_concrete(*bound).items()}
 
     def __str__(self) -> str:
         inputs, outputs = (
@@ -201,6 +201,16 @@ def _as_traced_input(value: Any, dtype: DType) -> Any:
     is_array = array.is_traced(value) and not value.is_scalar
     can_round = dtype != STRING and np.can_cast(traced.dtype, dtype, "same_kind")
     return array.cast(traced, dtype) if can_round and not is_array else traced
+
+
+def _ranked(result: Any, declared: TensorSpec) -> Any:
+    """Traced code needs a rank, and the file may know one that we cannot infer."""
+    from repertory.tracer import array
+
+    if declared.shape is None or _spec_of(result).shape is not None:
+        return result
+    shape = (None,) * len(declared.shape)
+    return array.TracedArray(ops.EnsureShape(result.as_value(), shape=shape))
 
 
 def _spec_of(tensor: Any) -> TensorSpec:
