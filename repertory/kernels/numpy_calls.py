@@ -36,10 +36,10 @@ STEP_UFUNCS = frozenset({"floor_divide", "heaviside", "spacing", "rint"})
 _MODULES_OF_UFUNCS = ("numpy", "scipy.special")
 
 _OF_FIXED_SIZE = (
-    "argsort digitize i0 interp isin lexsort linalg.cond linalg.eigh linalg.lstsq "
-    "linalg.matrix_rank linalg.pinv linalg.svd linalg.tensorinv linalg.tensorsolve median "
-    "nanmedian nanpercentile nanquantile packbits percentile polyadd polysub quantile searchsorted "
-    "sort_complex unpackbits"
+    "argsort digitize i0 interp isin lexsort linalg.cond linalg.eig linalg.eigh linalg.eigvals "
+    "linalg.lstsq linalg.matrix_rank linalg.pinv linalg.svd linalg.tensorinv linalg.tensorsolve "
+    "median nanmedian nanpercentile nanquantile packbits percentile polyadd polysub quantile "
+    "searchsorted sort_complex unpackbits"
 )
 _SIZED_BY_VALUES = (
     "bincount intersect1d setdiff1d setxor1d union1d unique unique_all unique_counts "
@@ -48,10 +48,12 @@ _SIZED_BY_VALUES = (
 SIZED_BY_VALUES = frozenset(_SIZED_BY_VALUES.split())
 NUMPY_FUNCTIONS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys([*_OF_FIXED_SIZE.split(), *SIZED_BY_VALUES], ()),
+    **{f"{name}.reduceat": (2,) for name in ("add", "maximum", "minimum", "multiply")},
     "argpartition": (1, 2),
     "histogram": (1, 2),
     "histogram2d": (2, 3),
     "histogram_bin_edges": (1, 2),
+    "pad": (1,),
     "partition": (1, 2),
     "polyder": (1,),
     "polyfit": (2,),

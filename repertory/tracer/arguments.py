@@ -118,9 +118,23 @@ class Arguments:
             if kind not in (tuple, list, dict):
                 yield kind.__name__, kind
 
-    def matcher(self, pinned: frozenset[int], changed: Callable[[], int]) -> Callable[..., Any]:
-        """Generate `match(args, kwargs)`, which gives the graph's inputs, or None for a misfit."""
-        return _Matcher(self, pinned).compile(changed)
+    def matcher(
+        self, pinned: frozenset[int], changed: Callable[[], int], *, by_identity: bool
+    ) -> Callable[..., Any]:
+        """Generate `match(args, kwargs)`, which gives the graph's inputs, or None for a misfit.
+
+        `by_identity` says that it matters which of the arguments are the very same array.
+        """
+        return _Matcher(self, pinned).compile(changed, by_identity)
+
+
+def first_places(*leaves: Any) -> list[int]:
+    """For each, where that very array first comes."""
+    places: dict[int, int] = {}
+    return [
+        places.setdefault(id(leaf), place) if type(leaf) in _ARRAYS else place
+        for place, leaf in enumerate(leaves)
+    ]
 
 
 def _check_not_array_like(leaf: Any) -> None:
@@ -160,13 +174,14 @@ class _Matcher:
             as_tensor=as_tensor,
             attributes=trees.attributes,
             exact_key=trees.exact_key,
+            first_places=first_places,
             static_key=static_key,
         )
-        self._positions = iter(range(len(arguments.leaves)))
         self._tensors: list[str] = []
+        self._leaves: list[str] = []
         self._is_slow = False
 
-    def compile(self, changed: Callable[[], int]) -> Callable[..., Any]:
+    def compile(self, changed: Callable[[], int], by_identity: bool) -> Callable[..., Any]:
         assert self._arguments.structure is not None
         args, kwargs = self._arguments.structure.children
         assert args is not None and kwargs is not None
@@ -176,6 +191,9 @@ class _Matcher:
             self._tree("kwargs", kwargs)
         else:
             self._fail_if("kwargs")
+        if by_identity:
+            places = self._source.constant(first_places(*self._arguments.leaves))
+            self._fail_if(f"first_places({', '.join(self._leaves)}) != {places}")
         self._fail_if(f"{self._source.constant(changed)}()")
         tensors = "".join(f"{tensor}, " for tensor in self._tensors)
         self._source.lines.append("return SLOW" if self._is_slow else f"return ({tensors})")
@@ -193,7 +211,8 @@ class _Matcher:
 
     def _tree(self, name: str, structure: trees.Structure) -> None:
         if structure is None:
-            self._leaf(name, next(self._positions))
+            self._leaf(name, len(self._leaves))
+            self._leaves.append(name)
             return
         constant, kind = self._source.constant, structure.kind
         self._fail_if(f"type({name}) is not {constant(kind)}")

@@ -25,11 +25,11 @@ _MAX_CHECKS = 5000  # A loop that only a raise can end would be traced for ever.
 
 _USE_CONTROL_FLOW = (
     "Python cannot branch on a traced array, whose values are known only when it runs. "
-    "Use rp.cond, rp.while_loop or np.where; np.maximum for max; & and | for `and` and `or`"
+    "Use rp.cond, rp.while_loop or np.where; np.sort for sorted; & and | for `and` and `or`"
 )
 _USE_ARRAYS = (
     "a traced array cannot become a Python number, since its values are known only when it runs. "
-    "Keep it an array (x.astype(np.float32) for np.float32(x), np.exp for math.exp), fill an "
+    "Keep it an array (use x.astype(float) and np.exp), fill an "
     "array made by np.zeros(shape, like=x), use rp.cond or np.where for decisions, or move this "
     "code into an @rp.kernel"
 )
@@ -70,6 +70,8 @@ class TracedArray(Aliased, Operand):
 
     @property
     def dtype(self) -> DType:
+        if self.is_weak:
+            _only_for_rules()
         return self._value.spec.dtype
 
     @property
@@ -82,6 +84,8 @@ class TracedArray(Aliased, Operand):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.is_weak:
+            _only_for_rules()
         if None in (sizes := self.sizes):
             raise _unknown_size()
         return sizes
@@ -96,10 +100,14 @@ class TracedArray(Aliased, Operand):
 
     @property
     def ndim(self) -> int:
+        if self.is_weak:
+            _only_for_rules()
         return len(self.sizes)
 
     @property
     def size(self) -> int:
+        if self.is_weak:
+            _only_for_rules()
         return math.prod(self.shape)
 
     @property
@@ -152,6 +160,9 @@ class TracedArray(Aliased, Operand):
         return rules().methods.attribute(self, name)
 
     real, imag = _part("real"), _part("imag")
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np
 
     def __copy__(self) -> Any:
         return self if self.is_scalar else TracedArray(self.as_value())
@@ -221,6 +232,12 @@ class TracedArray(Aliased, Operand):
         if not (array.flags.writeable or self.memory.read_only):
             self.memory.read_only = "a plain array shares this one's memory. Write to a .copy()"
         return array
+
+
+def _only_for_rules() -> None:
+    """To the user's code, a Python number has none of an array's attributes."""
+    if not is_library(sys._getframe(2).f_globals):
+        raise AttributeError  # `__getattr__` comes next, and words it.
 
 
 def _unknown_size() -> Exception:

@@ -7,9 +7,11 @@ import dis
 import itertools
 import operator
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence, Set
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+CALLED = "()"
 
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -40,6 +42,8 @@ class Reads(NamedTuple):
     """Every attribute name that it reads from anything, but for those in `tallied`."""
     tallied: frozenset[str]
     imports: tuple[str, ...]
+    compared_by_identity: frozenset[type]
+    """What stands to the right of an `is`: the type of a constant, or `object` for a variable."""
 
 
 _known: weakref.WeakKeyDictionary[CodeType, Reads] = weakref.WeakKeyDictionary()
@@ -59,6 +63,7 @@ def reads_of(code: CodeType) -> Reads:
         chains: list[Chain] = []
         attributes: dict[bool, set[str]] = {False: set(), True: set()}
         imports: list[str] = []
+        compared: set[type] = set()
         for inner, cells in _with_nested(code, frozenset(code.co_freevars)):
             instructions = _instructions(inner)
             tallies = _tally_starts(instructions)
@@ -72,6 +77,9 @@ def reads_of(code: CodeType) -> Reads:
                     attributes[is_tally].add(argument)
                 elif name == "IMPORT_NAME":
                     imports.append(argument)
+                elif name == "IS_OP" and (right := instructions[position - 1]).arg is not None:
+                    is_variable = right.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+                    compared.add(object if is_variable else type(right.argval))
                 elif name == "MATCH_CLASS":
                     attributes[False].add("__dict__")
         known = _known[code] = Reads(
@@ -79,6 +87,7 @@ def reads_of(code: CodeType) -> Reads:
             frozenset(attributes[False]),
             frozenset(attributes[True]),
             tuple(imports),
+            frozenset(compared),
         )
     return known
 
@@ -94,18 +103,22 @@ def rebound_names(code: CodeType) -> set[str]:
     }
 
 
-def with_calls_renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
-    """A copy that looks up an alias where it calls one of these globals: in `int(x)`, but not in
-    `x.astype(int)`."""
+def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
+    """A copy that adds `CALLED` to the name of a global where it calls one of `callees` through
+    it: in `int(x)` and `np.int8(x)`, but not in `x.astype(int)`."""
     names, changed = list(code.co_names), bytearray(code.co_code)
-    for load in dis.get_instructions(code):
-        if load.opname == "LOAD_GLOBAL" and "NULL" in load.argrepr and load.argval in aliases:
-            alias = aliases[load.argval]
-            names += [alias] * (alias not in names)
-            if (operand := names.index(alias) << 1 | 1) < 256:
+    instructions = _instructions(code)
+    calls = {_start(i) for i in instructions if i.opname.startswith("CALL")} - {None}
+    for load, following in itertools.pairwise(instructions):
+        if load.opname != "LOAD_GLOBAL" or _start(load) not in calls or load.arg is None:
+            continue
+        if (following if following.opname in _LOADS_ATTRIBUTE else load).argval in callees:
+            marked = load.argval + CALLED
+            names += [marked] * (marked not in names)
+            if (operand := names.index(marked) << 1 | load.arg & 1) < 256:
                 changed[load.offset + 1] = operand
     constants = [
-        with_calls_renamed(c, aliases) if type(c) is CodeType else c for c in code.co_consts
+        with_calls_marked(c, callees) if type(c) is CodeType else c for c in code.co_consts
     ]
     return code.replace(co_code=bytes(changed), co_names=tuple(names), co_consts=tuple(constants))
 

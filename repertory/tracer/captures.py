@@ -7,10 +7,10 @@ attribute name that any of the code found so far reads, and its methods are code
 
 from __future__ import annotations
 
-import array
 import collections
 import contextvars
 import functools
+import operator
 import os
 import sys
 import threading
@@ -28,11 +28,14 @@ from repertory.tracer.guards import MAX_CHECKED_ITEMS, Found, Guards, is_plain
 from repertory.tracer.reflection import (
     MISSING,
     generator_of,
+    has_library_methods,
     holds_escaped,
     is_library_part,
     is_own_attribute,
     item_or_missing,
     modules_meant_by,
+    packages_of,
+    reader_of_contents,
     refiller,
     slots_of,
 )
@@ -40,7 +43,7 @@ from repertory.tracer.user_code import OUTPUT_PACKAGES, is_library, is_library_c
 
 _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, types.MappingProxyType)
-_DATA = (*_SEQUENCES, *_MAPPINGS, set, frozenset, bytearray, array.array, memoryview, np.ndarray)
+_DATA = (*_SEQUENCES, *_MAPPINGS, set, frozenset, np.ndarray)
 _INERT = (np.ufunc, type(np.sum), types.CodeType, types.MemberDescriptorType)
 _LAYOUT = ("shape", "dtype", "ndim", "size")
 _READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__"}
@@ -75,6 +78,7 @@ class Captures:
         self.names: set[str] = set()
         """Every global and attribute name that the code reads."""
         self.globals: set[str] = set()
+        self.compared_by_identity: set[type] = set()
         self.context_vars: list[str] = []
         self.files: set[str] = set()
         self.generators: dict[str, Any] = {}
@@ -146,14 +150,18 @@ class Captures:
                 self.guards.equal(found)
         elif (first := self._seen.setdefault((id(value), is_tally), found)) is not found:
             self.guards.fail_if(f"{found.code} is not {first.code}", found.path)
-        elif issubclass(kind, _DATA):
-            self._visit_data(found, is_tally)
-            if kind not in _DATA and not is_library_class(kind):
-                self._watch(found)
         elif kind in _PARTS:
             self._visit_parts(found)
         else:
-            self._visit_object(found)
+            if (read := reader_of_contents(value)) is not None:
+                expression = f"{self.guards.source.constant(read)}({found.code})"
+                self._follow(self.guards.fetch(read(value), expression, found.path), is_tally)
+            if not issubclass(kind, _DATA):
+                self._visit_object(found)
+                return
+            self._visit_data(found, is_tally)
+            if not is_library_class(kind):
+                self._watch(found)
 
     def _visit_data(self, found: Found, is_tally: bool) -> None:
         value, guards = found.value, self.guards
@@ -165,15 +173,16 @@ class Captures:
             guards.same_array(found)
             if hasattr(value, "mask"):
                 self._follow(self._attribute(found, "mask"))
-        elif isinstance(value, set | frozenset):
+            self._follow_members(found, value.flat if value.dtype.kind == "O" else ())
+        else:
             guards.same_length(found)
             guards.same_items(found, found.code, value)
-            for member in value:
-                if not is_plain(member):
-                    self._follow(guards.fixed(member, f"a member of {found.path}"))
-        else:
-            view = f"{guards.source.constant(np.array)}({found.code})"
-            guards.same_array(guards.fetch(np.array(value), view, found.path))
+            self._follow_members(found, value)
+
+    def _follow_members(self, found: Found, members: Iterable[Any]) -> None:
+        for member in members:
+            if not is_plain(member):
+                self._follow(self.guards.fixed(member, f"a member of {found.path}"))
 
     def _visit_container(self, found: Found, is_tally: bool) -> None:
         value, guards = found.value, self.guards
@@ -184,6 +193,7 @@ class Captures:
             guards.same_length(found)
             if is_mapping:
                 guards.same_items(found, found.code, items)
+                self._follow_members(found, items)
             if len(items) > MAX_CHECKED_ITEMS or all(map(is_plain, items.values())):
                 guards.same_items(found, found.code + ".values()" * is_mapping, items.values())
                 if isinstance(value, dict | list):
@@ -210,7 +220,7 @@ class Captures:
     def _visit_object(self, found: Found) -> None:
         value, kind, guards = found.value, type(found.value), self.guards
         guards.identical(found)
-        packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+        packages = packages_of(kind)
         if isinstance(value, _INERT) or packages & OUTPUT_PACKAGES:
             return
         if (generator := generator_of(value)) is not None:
@@ -218,19 +228,16 @@ class Captures:
         elif kind is types.FunctionType:
             self._visit_function(found)
         elif isinstance(value, type):
-            for base in value.__mro__:
-                if not is_library_class(base):
-                    self._watch(guards.fixed(base, base.__name__)).is_constructed = True
+            for watched in self._watch_classes(value):
+                watched.is_constructed = True
         elif "repertory" in packages:
             guards.heavy.add(id(value))
             for part in getattr(value, "traced_parts", ()):
                 self._follow(guards.fixed(part, found.path))
         elif isinstance(value, contextvars.ContextVar):
             self.context_vars.append(found.path)
-            default = guards.source.constant(MISSING)
-            self._follow(
-                guards.fetch(value.get(MISSING), f"{found.code}.get({default})", found.path)
-            )
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.names.add(kind.__name__)
         elif isinstance(value, threading.local):
             raise InvalidArgumentError(
                 f"it reads {found.path}, which is local to a thread, and tracing has a thread of "
@@ -242,14 +249,13 @@ class Captures:
     def _watch(self, found: Found) -> _Watched:
         if (watched := self._watched.get(id(found.value))) is None:
             watched = self._watched[id(found.value)] = _Watched(found)
-            if not isinstance(found.value, type):
-                self._watch_classes(found)
+            if self._watch_classes(type(found.value)):
+                self.guards.same_type(found)
         return watched
 
-    def _watch_classes(self, found: Found) -> None:
-        for base in type(found.value).__mro__:
-            if not is_library_class(base):
-                self._watch(self.guards.fixed(base, base.__name__))
+    def _watch_classes(self, kind: type) -> list[_Watched]:
+        own = (base for base in kind.__mro__ if not is_library_class(base))
+        return [self._watch(self.guards.fixed(base, base.__name__)) for base in own]
 
     def _visit_function(self, found: Found) -> None:
         function, guards = found.value, self.guards
@@ -266,12 +272,12 @@ class Captures:
         for defaults in ("__defaults__", "__kwdefaults__"):
             if getattr(function, defaults):
                 self._follow(self._attribute(found, defaults))
-        if vars(function):
-            self._watch(found)
+        self._watch(found)
         reads = reads_of(code)
         self.files.add(code.co_filename)
         self._attributes |= reads.attributes
         self._tallied |= reads.tallied
+        self.compared_by_identity |= reads.compared_by_identity
         self.names |= reads.attributes | {chain.name for chain in reads.chains}
         self.globals |= {chain.name for chain in reads.chains if chain.is_global}
         for name in reads.imports:
@@ -336,8 +342,8 @@ class Captures:
         found = watched.found
         own = getattr(found.value, "__dict__", {})
         slots = {} if isinstance(found.value, type) else slots_of(found.value)
-        is_open = self._is_open(found.value)
-        for name in [*own, *slots]:
+        is_open = bool(self.names & _READS_ANY_ATTRIBUTE) or has_library_methods(found.value)
+        for name in [*own, *filter(slots.get, slots)]:
             if not self._may_read(watched, name, is_open):
                 continue
             is_tally = name in self._tallied and name not in self._attributes and not is_open
@@ -349,16 +355,6 @@ class Captures:
             else:
                 path = f"{found.path}.{name}"
                 self._follow(self._item(self._namespace(watched), name, path), is_tally)
-
-    def _is_open(self, value: Any) -> bool:
-        """Whether code that was not searched, such as a library's, may read any attribute."""
-        if self.names & _READS_ANY_ATTRIBUTE:
-            return True
-        return not isinstance(value, type | types.ModuleType | types.FunctionType) and any(
-            is_library_class(base) and base.__module__ not in ("builtins", "abc", "typing")
-            for base in type(value).__mro__
-            if base is not types.SimpleNamespace and base.__module__ != "argparse"
-        )
 
     def _may_read(self, watched: _Watched, name: Any, is_open: bool) -> bool:
         value = watched.found.value
@@ -384,12 +380,18 @@ class Captures:
     def _guard_absent_attributes(self, watched: _Watched) -> None:
         """A new attribute might hide one of the class, or be one that the code looks for."""
         found = watched.found
-        if not hasattr(found.value, "__dict__"):
+        reads_any, value = bool(self.names & _READS_ANY_ATTRIBUTE), found.value
+        for name, is_set in slots_of(value).items() if reads_any else ():
+            if not is_set:
+                name = self.guards.source.constant(name)
+                self.guards.fail_if(f"hasattr({found.code}, {name})", found.path)
+        is_bare_function = type(value) is types.FunctionType and not (vars(value) or reads_any)
+        if is_bare_function or not hasattr(value, "__dict__"):
             return
         namespace = self._namespace(watched)
         if type(namespace.value) is dict:
             self._namespaces.append((namespace.value, set(namespace.value), found.path))
-        if self.names & _READS_ANY_ATTRIBUTE:
+        if reads_any or "argparse" in packages_of(type(value)):  # Its namespace has `in`.
             self.guards.same_length(namespace)
         elif absent := frozenset(self._attributes - namespace.value.keys()):
             names = self.guards.source.constant(absent)

@@ -36,8 +36,8 @@ class _Entry:
 
     def __init__(self, arguments: Arguments, recorded: Recorded) -> None:
         self.key = arguments.key
-        self.concrete, self.check, self.pinned = recorded
-        self.match = arguments.matcher(self.pinned, self.check.changed)
+        self.concrete, self.check, self.pinned, by_identity = recorded
+        self.match = arguments.matcher(self.pinned, self.check.changed, by_identity=by_identity)
         self.last_used = next(_clock)
 
 

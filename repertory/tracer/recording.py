@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,10 @@ from repertory.graph import trees
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.instantiate import add_graph
 from repertory.graph.passes import prune
+from repertory.graph.tensors import TensorSpec
+from repertory.mailbox.breathing import breathe
 from repertory.tracer import repeatability
-from repertory.tracer.arguments import Arguments
+from repertory.tracer.arguments import Arguments, first_places
 from repertory.tracer.array import TracedArray, read_only, stand_in
 from repertory.tracer.captures import Captures
 from repertory.tracer.function_object import ConcreteFunction
@@ -27,7 +29,7 @@ from repertory.tracer.guards import Check
 from repertory.tracer.results import Results
 from repertory.tracer.trace import Attempt, Trace, recording, refuse
 from repertory.tracer.user_code import line_of_failure, quote
-from repertory.tracer.widening import check_copies, widened
+from repertory.tracer.widening import check_copies, widened, would_notice_stand_ins
 
 _MAX_ROUNDS = 4  # Other threads may change what the function reads while it is being traced.
 _MAX_PINNED_ONE_BY_ONE = 8  # Each costs a trace.
@@ -38,12 +40,15 @@ class Recorded(NamedTuple):
     check: Check
     pinned: frozenset[int]
     """The scalar arguments whose values Python needed. The trace holds for those values only."""
+    by_identity: bool
+    """Whether the code may ask if two arguments are the same array, as in `if y is x`."""
 
 
 class _Run(NamedTuple):
     attempt: Attempt
     ref: FunctionRef
     results: Results
+    specs: Sequence[TensorSpec]
 
 
 def graph_name(name: str) -> str:
@@ -63,6 +68,7 @@ class Recorder:
         self._names = arguments.names(function)
         self._pinned: frozenset[int] = frozenset()
         self._is_widened = False
+        self._compared: set[type] = set()
         self._source = ""  # Where it went wrong.
 
     def record(self) -> Recorded:
@@ -70,7 +76,8 @@ class Recorder:
         try:
             self._arguments.check(self._names)
             before = self._captures()
-            self._is_widened = "type" in before.globals  # Or it would tell a traced array apart.
+            self._is_widened = would_notice_stand_ins(before.globals, before.names)
+            self._compared = before.compared_by_identity
             return self._record_until_repeated(before)
         except (Exception, SystemExit) as exception:
             error = errors.from_exception(exception)
@@ -104,14 +111,29 @@ class Recorder:
             for path, state in repeatability.generator_states(captures.generators).items():
                 changed = changed if state == states[path] else f"the state of {path}"
             if difference is None and changed is None:
+                self._check_open_types(run)
                 library, variables = run.attempt.library, run.attempt.variables
                 concrete = ConcreteFunction(library, run.ref, run.results.packer(), variables)
                 concrete.context_vars = tuple(captures.context_vars)
-                return Recorded(concrete, check, self._pinned)
+                return Recorded(concrete, check, self._pinned, object in self._compared)
             previous = run
         self._source = difference or ""
         cause = f"{changed} changes each time it runs" if changed else "it differs from run to run"
         raise InvalidArgumentError(f"{cause}. {repeatability.WAY_OUT}")
+
+    def _check_open_types(self, run: _Run) -> None:
+        """A type that depends on values must make no difference to the results' types."""
+        if not run.attempt.open_type:
+            return
+        with contextlib.suppress(Exception):
+            other = self._run(Attempt(widened=True, tries_other_types=True))
+            if (other.results.form, other.specs) == (run.results.form, run.specs):
+                return
+        self._source = run.attempt.open_type
+        raise InvalidArgumentError(
+            "max and min give one of their arguments, so here the type of the result depends on "
+            "values. Use np.maximum or np.minimum"
+        )
 
     @staticmethod
     def _difference(one: _Run, other: _Run) -> str | None:
@@ -152,13 +174,20 @@ class Recorder:
             ]
             for position in self._arguments.inputs(self._pinned):
                 leaves[position] = self._stand_in(trace, position)
+            if object in self._compared:
+                leaves = [leaves[place] for place in first_places(*self._arguments.leaves)]
             args, kwargs = given = trees.unflatten(self._arguments.structure, leaves)
             returned = widened(self._function)(*args, **kwargs)
             self._check_containers(given, leaves)
+            breathe()  # The function may have swallowed a cancel.
             check_copies()
+            if attempt.has_python_bool and bool in self._compared:
+                raise refuse(
+                    "`is True` and `is False` cannot test a traced bool. Use == or rp.cond"
+                )
             results = Results(returned)
             graph = trace.builder.finish(graph_name(self._name), results.values_of(returned))
-        return _Run(attempt, add_graph(attempt.library, prune(graph)), results)
+        return _Run(attempt, add_graph(attempt.library, prune(graph)), results, graph.output_specs)
 
     def _stand_in(self, trace: Trace, position: int) -> TracedArray:
         leaf, name = self._arguments.leaves[position], self._names[position]

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import os
+import re
 import sys
+import traceback
 from collections.abc import Iterator, Mapping, Set
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
 from repertory.graph.attrs import attrs_key
 from repertory.graph.function_def import NodeDef
 from repertory.graph.library import FunctionLibrary
+from repertory.tracer.guards import is_plain
 from repertory.tracer.trace import refuse
 
 WAY_OUT = (
@@ -23,8 +27,12 @@ WAY_OUT = (
 # Two traces in a row may well agree on `int(time.time())`, or on a coin from a new generator.
 _TIMERS = ("time", "monotonic", "perf_counter", "process_time")
 _CLOCKS = {*_TIMERS, *(f"{name}_ns" for name in _TIMERS)}
-_CLOCKS |= {"localtime", "gmtime", "strftime", "now", "utcnow", "today"}
-_FILES = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "read_text", "read_bytes"}
+_CLOCKS |= {"localtime", "gmtime", "strftime", "ctime", "asctime", "now", "utcnow", "today"}
+_FILES = re.compile(
+    r"open|(im)?read.*|load.*|genfromtxt|fromfile|memmap|exists|is_?(file|dir)|stat|get(size|mtime)"
+    r"|(list|scan|iter)dir|r?glob|walk"
+)
+_FILE_CALLS = (open, os.stat, os.listdir, os.scandir)
 _ENTROPY = frozenset({"default_rng", "urandom", "secrets", "SystemRandom", "uuid4"})
 
 
@@ -36,7 +44,8 @@ def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[Non
     """
     # A RandomState draws entropy before it takes its seed.
     watches_entropy = bool(names & _ENTROPY) and "RandomState" not in names
-    if not (names & (_CLOCKS | _FILES) or watches_entropy) or sys.getprofile() is not None:
+    watches_files = any(map(_FILES.fullmatch, names))
+    if not (names & _CLOCKS or watches_files or watches_entropy) or sys.getprofile() is not None:
         yield
         return
 
@@ -48,9 +57,9 @@ def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[Non
             refuse(f"it reads the clock. {WAY_OUT}")
         elif function.__name__ == "urandom" and watches_entropy:
             refuse(f"it draws random numbers with no seed. {WAY_OUT}")
-        elif function is open and names & _FILES:
+        elif watches_files and function in _FILE_CALLS and not _is_housekeeping(frame):
             refuse(
-                "it opens a file, which a trace would do once. Do that outside, or in an @rp.kernel"
+                "it reads a file, which a trace would do once. Do that outside, or in an @rp.kernel"
             )
 
     sys.setprofile(watch)
@@ -58,6 +67,12 @@ def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[Non
         yield
     finally:
         sys.setprofile(None)
+
+
+def _is_housekeeping(frame: FrameType) -> bool:
+    """Python looks at files to import a module, or to quote a line in a warning."""
+    modules = {outer.f_globals.get("__name__") for outer, _ in traceback.walk_stack(frame)}
+    return bool(modules & {"importlib._bootstrap", "linecache"})
 
 
 def _is_clock(function: Any) -> bool:
@@ -69,6 +84,8 @@ def generator_states(generators: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _state(generator: Any) -> str:
+    if type(generator) is GeneratorType and (frame := generator.gi_frame) is not None:
+        return repr([frame.f_lasti, *filter(is_plain, frame.f_locals.values())])
     if isinstance(generator, Iterator):
         return f"{generator!r} {operator.length_hint(generator)}"
     if hasattr(generator, "get_state"):

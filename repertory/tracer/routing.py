@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,25 @@ CAPTURED = (
 _ARRAY_NAMES = ("a", "x", "m", "arr", "ary", "val")  # What rules call a lone array.
 _MAX_STORED_BYTES = 2**20  # Larger arrays of zeros or ones are made on each run.
 _MODULES = ("numpy", "numpy.linalg", "numpy.fft", "math", "scipy", "scipy.special", "scipy.stats")
+
+SCALAR_TYPES = (
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+)
+CALLEES = frozenset(
+    {"all", "any", "bool", "complex", "float", "int", "len", "max", "min", "round"}
+).union(SCALAR_TYPES, ("bool_", "double", "int_", "intp", "single"))
+"""The built-in functions and the types that are routed only where they are called."""
+
+
+def for_calling(callee: Any) -> Any:
+    routed = Routed(callee, f"{callee.__module__}.{callee.__name__}")
+    if callee not in (max, min):
+        return routed
+    # What a generator will give cannot be seen.
+    return lambda *args, **options: routed(
+        *[list(x) if len(args) == 1 and isinstance(x, Iterator) else x for x in args], **options
+    )
 
 
 def _find(path: str) -> Any:
@@ -45,7 +64,7 @@ def routed(value: Any) -> Any:
         return value
     name = getattr(value, "__name__", "")
     for path in STAND_INS:
-        if path.endswith(f".{name}") and _find(path) == value:
+        if path.endswith(f".{name}") and not path.startswith("builtins") and _find(path) == value:
             return Routed(value, path)
     is_numpys = any(vars(module).get(name) is value for module in (np, np.linalg, np.fft))
     return Routed(value) if is_numpys or type(value) is np.ufunc else value
@@ -94,9 +113,10 @@ class Routed:
             return self._on_plain_values(args, kwargs)
         if self._stand_in:
             is_known = all(is_traced(x) and x.as_value().constant is not None for x in args)
+            result = NotImplemented
             if not (is_known and not kwargs) and _fits(STAND_INS[self._stand_in], args, kwargs):
-                return STAND_INS[self._stand_in](*args, **kwargs)
-            return function(*args, **kwargs)
+                result = STAND_INS[self._stand_in](*args, **kwargs)
+            return function(*args, **kwargs) if result is NotImplemented else result
         if type(function) is np.ufunc:
             inputs = [traced(x) if type(x) in (list, tuple) else x for x in args]
             return function(*inputs, **kwargs)

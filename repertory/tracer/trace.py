@@ -28,9 +28,13 @@ ESCAPED = (
 class Attempt:
     """What the traces of one call share: the function's own, and its branches' and bodies'."""
 
-    def __init__(self, *, widened: bool = False) -> None:
+    def __init__(self, *, widened: bool = False, tries_other_types: bool = False) -> None:
         self.library = FunctionLibrary()
         self.widened = widened
+        self.open_type = ""
+        """The first line whose type depends on values, as that of `max(x[0], 0)` does."""
+        self.tries_other_types = tries_other_types
+        self.has_python_bool = False
         self.checks = 0
         self.widener: Any = None
         self.variables: dict[Cell, str] = {}
@@ -86,6 +90,8 @@ class Trace:
         self.placement: str = parent.builder.device or parent.placement if parent else ""
         """Where the graph as a whole runs, if that is fixed."""
         self.captured: dict[str, Value] = {}  # The parent's values, by argument name.
+        self.selections: dict[Edge, tuple[Value, Value]] = {}
+        """For the result of each `x[mask]`, those two."""
         self._captures: dict[Edge, Value] = {}
         self._constants: dict[Hashable, Value] = {}
 

@@ -21,7 +21,8 @@ _NUMERIC_PACKAGES = (
     "cupy dask jax jaxlib keras matplotlib numba numpy onnxruntime pandas polars repertory scipy "
     "sklearn sympy tensorflow torch xarray"
 )
-_LIBRARIES = OUTPUT_PACKAGES - sys.stdlib_module_names | {"pytest", *_NUMERIC_PACKAGES.split()}
+_TOOLS = ("attr", "pydantic", "pydantic_core", "pytest")
+_LIBRARIES = OUTPUT_PACKAGES - sys.stdlib_module_names | {*_TOOLS, *_NUMERIC_PACKAGES.split()}
 
 
 @functools.cache

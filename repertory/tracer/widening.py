@@ -13,7 +13,7 @@ import builtins
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ import numpy as np
 from repertory.graph import trees
 from repertory.tracer import routing
 from repertory.tracer.array import fresh, is_traced, read_only, traced
-from repertory.tracer.bytecode import rebound_names, with_calls_renamed
+from repertory.tracer.bytecode import CALLED, rebound_names, with_calls_marked
 from repertory.tracer.guards import is_plain
 from repertory.tracer.trace import Trace, active_trace, current_trace, recording, refuse
 from repertory.tracer.user_code import is_library, is_library_class
@@ -32,7 +32,6 @@ _IS_TWIN = "_repertory_twin"
 _NOT_FORWARDED = frozenset(
     {"__new__", "__init__", "__getattribute__", "__setattr__", "__delattr__", "__del__"}
 )
-_ALIASES = {name: f"{name}()" for name in ("bool", "float", "int", "len", "type")}
 
 
 def widened(value: Any) -> Any:
@@ -146,7 +145,7 @@ class Widener:
             for name, cell in zip(code.co_freevars, originals, strict=True)
         )
         namespace = _Globals(function.__globals__) if is_users else function.__globals__
-        code = with_calls_renamed(code, _ALIASES) if is_users else code
+        code = with_calls_marked(code, _CALLEES) if is_users else code
         copy = types.FunctionType(code, namespace, function.__name__, None, cells)
         self._remember(function, copy)
         copy.__defaults__ = self.widen(function.__defaults__, depth)
@@ -180,11 +179,23 @@ class _Globals(dict[str, Any]):
         self._real = real
 
     def __missing__(self, name: str) -> Any:
-        if name in _ALIASES.values() and (name := name.removesuffix("()")) not in self._real:
-            if name == "type":
-                return _type
-            return routing.Routed(getattr(builtins, name), f"builtins.{name}")
+        if name.endswith(CALLED):
+            name = name.removesuffix(CALLED)
+            value = self._real[name] if name in self._real else getattr(builtins, name)
+            return _for_calling(value)
         return widened(self._real[name])
+
+
+def _for_calling(value: Any) -> Any:
+    """These have to stay themselves wherever they are not called, as many are also types."""
+    if value is np:
+        return _Namespace(np, _for_calling)
+    if type(value) in (type, types.BuiltinFunctionType):
+        if value in _INSPECTORS:
+            return _INSPECTORS[value]
+        if value.__name__ in _CALLEES and value.__module__ in ("builtins", "numpy"):
+            return routing.for_calling(value)
+    return widened(value)
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
@@ -193,14 +204,34 @@ def _type(*args: Any, **kwargs: Any) -> Any:
     return args[0].__class__ if is_traced(args[0]) else type(original(args[0]))
 
 
+_INSPECTORS: dict[Any, Any] = {
+    type: _type,
+    hasattr: lambda x, name: hasattr(x.__class__ if is_traced(x) else x, name),
+    isinstance: lambda x, kinds: (
+        issubclass(x.__class__, kinds) if is_traced(x) else isinstance(x, kinds)
+    ),
+}
+_CALLEES = routing.CALLEES | {inspector.__name__ for inspector in _INSPECTORS}
+
+
+def would_notice_stand_ins(global_names: Set[str], names: Set[str]) -> bool:
+    """Whether code that has these names could tell a traced array from the real thing."""
+    return bool(
+        global_names & {"type", "hasattr"}
+        or names & {"Collection", "Container", "Hashable", "Iterable", "Sized"}
+    )
+
+
 class _Namespace:
     """A live view of a module, or of a library's object."""
 
-    def __init__(self, real: Any) -> None:
+    def __init__(self, real: Any, widen: Callable[[Any], Any] = widened) -> None:
         object.__setattr__(self, "real", real)
+        object.__setattr__(self, "widen", widen)
 
     def __getattribute__(self, name: str) -> Any:
-        return widened(getattr(object.__getattribute__(self, "real"), name))
+        widen = object.__getattribute__(self, "widen")
+        return widen(getattr(object.__getattribute__(self, "real"), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(object.__getattribute__(self, "real"), name, value)

@@ -21,6 +21,7 @@ def generated():
     combining = [f.__name__ for f in reductions.ACCUMULATORS]
     rows = {
         "`np`": [name for name in smooth if "." not in name] + ["c_", "r_"],
+        "Scalar types of `np`": _under("numpy.", borrowed.STAND_INS),
         "`np.linalg`": _under("linalg.", smooth),
         "`np.fft`": _under("fft.", smooth),
         "`np.lib.stride_tricks`": _under("lib.stride_tricks.", smooth),

@@ -341,6 +341,33 @@ def test_intermediates_alias_as_in_numpy(run):
     check(run, function, X)
 
 
+def test_complex_eigenvalues_of_a_real_matrix(run):
+    rotation = np.array([[0.0, -1], [1, 0]])
+    if np.iscomplexobj(np.linalg.eigvals(np.eye(2))):  # From NumPy 2.5, they always are.
+        check(run, np.linalg.eig, rotation)
+    else:
+        with refused("astype(complex)"):
+            run(rp.function(np.linalg.eig), rotation)
+
+
+def test_functions_that_may_give_their_argument_back(run):
+    def function(x):
+        h = x + 1
+        kept = np.nan_to_num(h, copy=False), np.ix_(h), np.nan_to_num(h), np.meshgrid(h, h)
+        h += 1
+        return kept
+
+    def shared_grid(x):
+        h = x + 1
+        grids = np.meshgrid(h, h, copy=False)
+        h += 1
+        return grids
+
+    check(run, function, X)
+    with refused("share memory"):
+        run(rp.function(shared_grid), X)
+
+
 def test_a_write_through_reshape_or_ravel_is_right_or_refused(run):
     def function(x):
         h = x * 2
@@ -452,7 +479,9 @@ def _swallows_the_error(x):
         (lambda x: [1, 2][x.argmax()], ["np.take"]),
         (lambda x: x[: x.argmax()], ["@rp.kernel"]),
         (lambda x: np.zeros(x[x > 0].shape), ["np.where"]),
-        (lambda x: np.linalg.eig(np.diag(x)), ["np.linalg.eig", "@rp.kernel"]),
+        (lambda x: np.roots(x), ["np.roots", "@rp.kernel"]),
+        (lambda x: x.astype(np.float32) * max(x[0], 1e-8), ["np.maximum"]),
+        (lambda x: [1, 2] * x.argmax(), ["traced integer"]),
         (lambda x: np.vectorize(abs)(x), ["@rp.kernel"]),
         (lambda x: f"{x.sum()}", ["format it outside"]),
         (lambda x: f"{x.sum():.2f}", ["@rp.kernel"]),
@@ -529,7 +558,7 @@ def test_python_integers_never_wrap_round(run):
 
 def test_reading_a_file_is_refused(run, tmp_path):
     np.save(path := str(tmp_path / "weights.npy"), X)
-    with refused("opens a file", line="np.load(path)"):
+    with refused("reads a file", line="np.load(path)"):
         run(rp.function(lambda x: x * np.load(path)), X)
 
 

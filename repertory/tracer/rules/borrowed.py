@@ -1,20 +1,26 @@
 """Stand-ins for functions that NumPy's dispatch never sees: Python's, `math`'s and SciPy's.
 
-Each is used only when it is given something traced.
+Each is used only when it is given something traced, and may answer NotImplemented.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from repertory.tracer.array import TracedArray, cast, is_traced, op, traced
+from repertory.tracer.array import PYTHON_NUMBERS, TracedArray, cast, is_traced, is_weak, op, traced
+from repertory.tracer.routing import SCALAR_TYPES
 from repertory.tracer.rules.reductions import log_sum_exp
-from repertory.tracer.rules.table import Like, count_of, inexact, np, require
+from repertory.tracer.rules.table import Like, count_of, inexact, np, require, result_type
+from repertory.tracer.rules.ufuncs import checked_cast
+from repertory.tracer.trace import active_trace
+from repertory.tracer.user_code import user_line
 
 _SAME_NAME = "sqrt exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs hypot copysign"
+_SAME_NAME += " cbrt exp2 degrees radians"
 _MATH_UFUNCS = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
     "asin": np.arcsin,
     "acos": np.arccos,
@@ -51,6 +57,85 @@ def _to_bool(x: Like, /) -> Any:
 
 def _length(x: Like, /) -> Any:
     return count_of(x, 0) if is_traced(x) and x.ndim else len(x)
+
+
+def _to_complex(real: Like, imag: Like, /) -> Any:
+    return op(
+        "Complex", *(cast(_number(x), float) for x in (real, imag)), Tout=np.complex128
+    ).item()
+
+
+def _to_scalar_type(dtype: Any) -> Callable[..., Any]:
+    def convert(x: Like, /) -> Any:
+        if is_traced(x) and not x.is_scalar and x.ndim and x.dtype == dtype:
+            return x
+        if dtype.kind in "iu" and is_weak(x):
+            x = _to_int(x)
+        result = np.copy(checked_cast(x, dtype))
+        return result if result.ndim else result[()]
+
+    return convert
+
+
+def _whole(rounding: Any) -> Callable[..., Any]:
+    def function(x: Like, /) -> Any:
+        return _to_int(rounding(x) if _number(x).dtype.kind == "f" else x)
+
+    return function
+
+
+def _test(ufunc: Any) -> Callable[..., Any]:
+    return lambda x, /: ufunc(_number(x)).item()
+
+
+def _of_vector(reduce: Any) -> Callable[..., Any]:
+    return lambda x, /: reduce(x).item() if is_traced(x) and x.ndim == 1 else NotImplemented
+
+
+def _extreme(beats: Any, ignoring_nan: Any) -> Callable[..., Any]:
+    """`max` or `min`: the first that none after it beats, with the type that it has."""
+
+    def function(*given: Like) -> Any:
+        numbers: Any = given[0] if len(given) == 1 else given
+        if is_traced(numbers):
+            if numbers.ndim != 1 or numbers.dtype.kind == "c":
+                return NotImplemented
+            return np.where(np.isnan(numbers[0]), numbers[0], ignoring_nan(numbers))[()]
+        if (models := _models_for(numbers)) is None:
+            return NotImplemented
+        best, *others = (cast(x, traced(models[0]).dtype) for x in numbers)
+        for other in others:
+            best = np.where(beats(other, best), other, best)
+        model, attempt = models[0], active_trace().attempt
+        if len(models) > 1:
+            attempt.open_type = attempt.open_type or user_line()
+            model = models[attempt.tries_other_types]
+        value = cast(best, traced(model).dtype).as_value()
+        return TracedArray(value, is_scalar=True, is_weak=is_weak(model))
+
+    return function
+
+
+def _models_for(numbers: Any) -> list[Any] | None:
+    """One of each type: first the one that can hold them all, then any Python number."""
+    if not all(
+        x.is_scalar if is_traced(x) else isinstance(x, (np.number, *PYTHON_NUMBERS))
+        for x in numbers
+    ):
+        return None
+    dtype, trace = result_type(*numbers), active_trace()
+    by_type = {(is_weak(x), traced(x).dtype): x for x in numbers}
+    main = by_type.pop((False, dtype), None)
+    main = by_type.pop((True, dtype), None) if main is None else main
+    if main is None or dtype.kind not in "biuf":
+        return None
+    if not by_type:
+        return [main]
+    values = [x.as_value() for x in numbers if is_traced(x)]
+    can_be_known = all(x.constant is not None or trace.scalars_behind(x) for x in values)
+    (is_python, _), other = by_type.popitem()
+    fits = is_python and not by_type and dtype in (np.float32, np.float64, np.int64)
+    return [main, other] if fits and not can_be_known else None
 
 
 def _from_math(name: str) -> Callable[..., Any]:
@@ -105,6 +190,15 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "builtins.bool": _to_bool,
     "builtins.len": _length,
     "builtins.int": _to_int,
+    "builtins.complex": _to_complex,
+    "builtins.round": _whole(np.rint),
+    "builtins.all": _of_vector(np.all),
+    "builtins.any": _of_vector(np.any),
+    "builtins.max": _extreme(operator.gt, np.nanmax),
+    "builtins.min": _extreme(operator.lt, np.nanmin),
+    **{f"numpy.{name}": _to_scalar_type(np.dtype(name)) for name in SCALAR_TYPES},
+    **{f"math.{name}": _whole(getattr(np, name)) for name in ("ceil", "floor")},
+    **{f"math.{name}": _test(getattr(np, name)) for name in ("isfinite", "isinf", "isnan")},
     **{f"math.{name}": _from_math(name) for name in _MATH_UFUNCS},
     "scipy.special.logsumexp": _logsumexp,
     "scipy.special.softmax": _softmax,

@@ -157,7 +157,7 @@ def apply_along_axis(
     return fresh(np.moveaxis(shaped, own, range(axis, axis + first.ndim)))
 
 
-@rule("ix_")
+@rule("ix_", keeps_aliases=True)
 def ix_(*args: Like) -> Any:
     lines = [traced(line) for line in args]
     if any(line.ndim != 1 for line in lines):

@@ -155,9 +155,10 @@ def logspace(
     return np.power(float(base), linspace(start, stop, num, endpoint))
 
 
-@rule("meshgrid")
+@rule("meshgrid", keeps_aliases=True)
 def meshgrid(*xi: Like, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     lines = [np.ravel(traced(x)) for x in xi]
     grids = np.meshgrid(*(np.empty(x.size, bool) for x in lines), sparse=True, indexing=indexing)
     shaped = [reshaped(x, grid.shape) for x, grid in zip(lines, grids, strict=True)]
-    return type(grids)(shaped if sparse else np.broadcast_arrays(*shaped))
+    pairs = zip(lines, shaped if sparse else np.broadcast_arrays(*shaped), strict=True)
+    return type(grids)(fresh(grid) if copy else perhaps_view_of(x, grid) for x, grid in pairs)

@@ -13,7 +13,7 @@ from repertory.graph.attrs import normalize_attr
 from repertory.graph.tensors import as_dtype
 from repertory.kernels.numpy_calls import NUMPY_FUNCTIONS, SIZED_BY_VALUES, numpy_function
 from repertory.tracer.array import TracedArray, holds_traced, op, traced, with_sizes
-from repertory.tracer.rules.table import RULES, Rule, np, unsupported
+from repertory.tracer.rules.table import RULES, UFUNC_METHODS, Rule, np, unsupported
 
 _NEEDS_ITS_VALUE = ("bins", "range", "axis", "deg", "kth", "minlength", "shape", "dims", "count")
 _SAMPLE_SIZES = (5, 7)  # Stand-ins for a size that depends on values.
@@ -37,6 +37,8 @@ def delegate(name: str, /, *args: Any, **kwargs: Any) -> Any:
         for size in _SAMPLE_SIZES[: 1 if is_static else 2]
     ]
     leaves, structure = samples[0]
+    if name in ("linalg.eig", "linalg.eigvals"):  # Other values may give complex results.
+        leaves = [leaf + 0j for leaf in leaves]
     shapes = [
         _common_shape([np.shape(sample[0][position]) for sample in samples])
         for position in range(len(leaves))
@@ -110,9 +112,17 @@ def _register(name: str) -> None:
             args, kwargs = args[:4], {"axis": args[4], **kwargs}
         return delegate(name, *args, **kwargs)
 
-    # Another rule takes its place where there is a way with a gradient.
+    # Another rule takes its place where there is a way with a gradient, or more to do.
     RULES.setdefault(numpy_function(name).function, Rule(name, apply, None, False))
 
 
+def _reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, **options: Any) -> Any:
+    name = f"{ufunc.__name__}.reduceat"
+    if options or name not in NUMPY_FUNCTIONS:
+        return NotImplemented
+    return delegate(name, array, indices, axis)
+
+
+UFUNC_METHODS["reduceat"] = _reduceat
 for _name in NUMPY_FUNCTIONS:
     _register(_name)

@@ -64,7 +64,7 @@ def fix(x: Like, out: Like = None) -> Any:
     return np.trunc(x)
 
 
-@rule("nan_to_num")
+@rule("nan_to_num", keeps_aliases=True)
 def nan_to_num(
     x: Like, copy: bool = True, nan: Like = 0.0, posinf: Like = None, neginf: Like = None
 ) -> Any:
@@ -80,9 +80,11 @@ def nan_to_num(
         result = select([np.isnan(array), array == np.inf, array == -np.inf], choices, array)
     else:
         result = array
-    if not copy and not array.is_scalar:
+    if copy or array.is_scalar:
+        array = fresh(result)
+    else:
         array[...] = result
-    return result if result.ndim else result[()]
+    return array if array.ndim else array[()]
 
 
 @rule("isposinf")

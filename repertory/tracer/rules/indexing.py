@@ -25,6 +25,7 @@ from repertory.tracer.array import (
     with_sizes,
     wrap,
 )
+from repertory.tracer.rules.masked import note_selection, spread
 from repertory.tracer.rules.moving_windows import axes_taken, with_moving_windows
 from repertory.tracer.rules.table import (
     UFUNC_METHODS,
@@ -278,8 +279,11 @@ def _merged(x: TracedArray, mask: TracedArray) -> Any:
 def get_item(x: TracedArray, key: Any) -> Any:
     if x.is_weak:
         raise TypeError(f"{x.__class__.__name__!r} object is not subscriptable")
-    if _is_wide_mask(key, x):
-        return _merged(x, key)[np.ravel(key)]
+    if is_traced(key) and _is_mask(key):
+        whole, mask = (_merged(x, key), np.ravel(key)) if _is_wide_mask(key, x) else (x, key)
+        chosen = fresh(Index(mask, whole.sizes).read(whole))
+        note_selection(chosen, x, key)
+        return chosen
     x, key = with_moving_windows(x, key)
     index = Index(key, x.sizes)
     result = view_of(x, index.read, index.write) if index.is_view else fresh(index.read(x))
@@ -307,8 +311,12 @@ def set_item(x: TracedArray, key: Any, value: Like) -> None:
         if mask.sizes == x.sizes[start : start + mask.ndim] and value.ndim <= trailing:
             # The value is the same at every place, so the shapes can stay fixed.
             value = fitted(value, x.sizes[x.ndim - value.ndim :])
-            spread = mask[(..., *[None] * trailing)] if trailing else mask
-            x.write(np.where(spread, value, x).as_value())
+            mask = mask[(..., *[None] * trailing)] if trailing else mask
+            x.write(np.where(mask, value, x).as_value())
+            return
+        is_selection = mask.sizes == x.sizes and not start and not value.is_static
+        if is_selection and (everywhere := spread(value, mask)) is not None:
+            x.write(np.where(mask, everywhere, x).as_value())
             return
     if _is_wide_mask(key, x):
         merged = _merged(x, key)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from repertory.tracer.array import TracedArray, cast, fresh, holds_traced, op, traced, with_sizes
+from repertory.tracer.rules.delegated import delegate
 from repertory.tracer.rules.shapes import placeholder, reshaped, spread
 from repertory.tracer.rules.table import Like, integers, np, one_axis, rule, unsupported, vector
 
@@ -228,9 +229,9 @@ def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> 
         {},
         {"reflect_type": "even"},
     ):
-        raise unsupported(
-            f"np.pad in mode {mode!r}" + f" with {', '.join(options)}=" * bool(options)
-        )
+        if callable(mode) or mode == "empty":
+            raise unsupported(f"np.pad in mode {mode!r}")
+        return delegate("pad", x, widths.tolist(), mode, **options)
     for axis, width in enumerate(widths):
         if width.any():
             x = np.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)

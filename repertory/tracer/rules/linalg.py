@@ -9,7 +9,7 @@ from typing import Any
 from repertory.tracer.array import TracedArray, cast, op, traced
 from repertory.tracer.rules.delegated import delegate
 from repertory.tracer.rules.statistics import squared_magnitude
-from repertory.tracer.rules.table import Like, axes_of, inexact, np, rule, unsupported
+from repertory.tracer.rules.table import Like, axes_of, inexact, np, require, rule, unsupported
 
 _RESULTS = np.linalg._linalg  # The named tuples have no public name.
 
@@ -77,6 +77,33 @@ def eigh(a: Like, UPLO: str = "L") -> Any:
 def eigvalsh(a: Like, UPLO: str = "L") -> Any:
     x = _matrices(a)
     return op("_Eigh", x if _reads_lower(UPLO) else x.mT, compute_v=False)[0].real
+
+
+@rule("linalg.eig")
+def eig(a: Like) -> Any:
+    values, vectors = delegate("linalg.eig", a)
+    if _keeps_complex(a):
+        return _RESULTS.EigResult(values, vectors)
+    return _RESULTS.EigResult(_if_real(values, values), _if_real(vectors, values))
+
+
+@rule("linalg.eigvals")
+def eigvals(a: Like) -> Any:
+    values = delegate("linalg.eigvals", a)
+    return values if _keeps_complex(a) else _if_real(values, values)
+
+
+def _keeps_complex(a: Like) -> bool:
+    return bool(np.iscomplexobj(np.linalg.eigvals(np.eye(1, dtype=traced(a).dtype))))
+
+
+def _if_real(result: TracedArray, eigenvalues: TracedArray) -> TracedArray:
+    return require(
+        result.real,
+        eigenvalues.imag == 0,
+        "this real matrix has complex eigenvalues, and a traced result has one dtype. Give "
+        "np.linalg.eig or eigvals a.astype(complex)",
+    )
 
 
 @rule("linalg.qr")

@@ -8,6 +8,7 @@ from typing import Any
 
 from repertory.tracer.array import TracedArray, fresh, op, perhaps_view_of, traced
 from repertory.tracer.rules.table import Like, call_function, np, unsupported, writable
+from repertory.tracer.trace import active_trace
 
 _SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean "
@@ -47,6 +48,7 @@ def _item(x: TracedArray, *position: Any) -> Any:
     if len(position) == 1 and type(position[0]) is tuple:
         (position,) = position
     element = x[position] if len(position) > 1 else np.ravel(x)[position[0] if position else 0]
+    active_trace().attempt.has_python_bool |= x.dtype.kind == "b" and x.as_value().constant is None
     widest = {"b": bool, "i": np.int64, "f": np.float64, "c": np.complex128}
     if x.dtype == np.uint64 or x.dtype.kind == "O":
         return element.known(f".item() {_NEEDS_VALUES}").item()

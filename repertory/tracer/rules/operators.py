@@ -47,8 +47,10 @@ def binary(name: str, a: Like, b: Like) -> Any:
         return answer if a.is_weak else traced(np.full(a.shape, answer))
     if any(getattr(type(x), "__array_ufunc__", True) is None for x in (a, b)):
         return NotImplemented
-    if any(type(x) in (list, tuple) for x in (a, b)) and (is_weak(a) or is_weak(b)):
-        return NotImplemented  # Python would repeat the list, or raise.
+    if any(type(x) in (list, tuple) for x in (a, b)):
+        number = a if is_traced(a) else b
+        if number.is_weak or (name == "mul" and number.is_scalar):
+            return NotImplemented  # Python would repeat the list, or raise.
     if name == "pow" and is_traced(a) and not a.is_scalar and type(b) in (int, float):
         if type(b) is int and b == 2 and a.dtype.kind != "b":
             return np.square(a)

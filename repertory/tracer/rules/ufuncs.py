@@ -188,6 +188,8 @@ def call(
     is_scipys = not _is_from(np, ufunc) and _is_from(sys.modules.get("scipy.special"), ufunc)
     if not (is_scipys or _is_from(np, ufunc)):
         return NotImplemented
+    if "raise" in np.geterr().values():
+        raise unsupported("np.errstate that raises", "Write assert np.isfinite(result).all()")
     if where is not True and out is None:
         raise unsupported(f"np.{name} with where= and no out=", "Use np.where")
     if ufunc.signature is not None:
@@ -282,4 +284,4 @@ def outer(ufunc: Any, a: Like, b: Like, **options: Any) -> Any:
     return ufunc(np.reshape(a, a.shape + (1,) * b.ndim), b, **options)
 
 
-UFUNC_METHODS.update(__call__=call, outer=outer, reduceat=lambda *args, **options: NotImplemented)
+UFUNC_METHODS.update(__call__=call, outer=outer)
