@@ -90,6 +90,12 @@ class _Suppression(Op):
     data_dependent = True
     portable = False
     differentiable = False
+    infers_partially = True
+
+    def infer(self, *inputs: Any) -> Any:
+        """Vectors of picks, and then their count if there are several results."""
+        count = len(self.output_dtypes)
+        return (None,) if count == 1 else [(None,)] * (count - 1) + [()]
 
 
 @register(
@@ -154,6 +160,10 @@ class NonMaxSuppressionWithOverlaps(_Suppression):
 class CombinedNonMaxSuppression(_Suppression):
     pad_per_class: bool = False
     clip_boxes: bool = True
+
+    def infer(self, *inputs: Any) -> Any:
+        batch = inputs[0].shape[0] if inputs[0].shape else None
+        return [(batch, None, 4), (batch, None), (batch, None), (batch,)]
 
     def kernel(self, xp: ArrayNamespace, boxes: Array, scores: Array, *scalars: Array) -> Any:
         sizes = match_shapes(self.definition.name, "bnq4,bnc,,,,", boxes, scores, *scalars)

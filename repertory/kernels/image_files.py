@@ -109,6 +109,7 @@ class Decode(_ImageFile):
     acceptable_fraction: float = 1.0
     dct_method: str = ""
     data_dependent = True
+    infers_partially = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -116,6 +117,12 @@ class Decode(_ImageFile):
             raise InvalidArgumentError(f"ratio must be 1, 2, 4 or 8, not {self.ratio}")
         if self.dct_method not in ("", "INTEGER_FAST", "INTEGER_ACCURATE"):
             raise InvalidArgumentError(f"Unknown dct_method {self.dct_method!r}")
+
+    def infer(self, *inputs: Any) -> Any:
+        name, frame = self.definition.name, (None, None, self.channels or None)
+        if name == "DecodeImage" and self.expand_animations:
+            return None
+        return (None, *frame) if name in ("DecodeGif", "DecodeWebP") else frame
 
     def kernel(self, xp: ArrayNamespace, contents: Array, *window: Array) -> Array:
         data = read_scalar(contents, "contents")

@@ -100,6 +100,10 @@ class ListDiff(_Search):
 @register("Where", "input: T -> index: int64", T=AttrDef("T", "type", BOOL, NUMERIC | {BOOL}))
 class Where(_Search):
     differentiable = False
+    infers_partially = True
+
+    def infer(self, x: Value) -> Any:
+        return None, None if x.shape is None else len(x.shape)
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         check_rank(x.shape, 1, "input")

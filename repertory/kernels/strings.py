@@ -277,6 +277,10 @@ class DecodeRaw(StringOp):
     out_type: DType
     little_endian: bool = True
     data_dependent = True
+    infers_partially = True
+
+    def infer(self, x: Value, *fixed: Value) -> Any:
+        return None if x.shape is None else (*x.shape, None)
 
     def kernel(self, xp: ArrayNamespace, x: Array, *fixed: Array) -> Array:
         texts = x.ravel().tolist()

@@ -24,6 +24,10 @@ _REPLACEMENT = 0xFFFD
 
 class _Split(StringOp):
     data_dependent = True
+    infers_partially = True
+
+    def infer(self, x: Any, separator: Any) -> Any:
+        return [(None, 2), (None,), (2,)]
 
     def split(self, text: bytes, separator: bytes) -> list[bytes]:
         raise NotImplementedError

@@ -14,8 +14,9 @@ from PIL import Image
 from repertory import errors
 from repertory.executors.evaluate import evaluate
 from repertory.graph.backprop import vjp
-from repertory.graph.builder import find_op
-from repertory.graph.tensors import as_tensor
+from repertory.graph.builder import Builder, find_op
+from repertory.graph.tensors import FLOAT32, STRING, TensorSpec, as_tensor
+from repertory.graph.value import ops
 from repertory.kernels import text_formats
 from tests.ops.case import Case, build
 from tests.ops.cases_media import saved
@@ -120,3 +121,14 @@ def test_top_k_is_the_start_of_a_stable_sort(size, k):
             x[4, spoilt] = np.nan
         wanted = np.argsort(-x, stable=True)[:, : min(k, size)]
         np.testing.assert_array_equal(run("TopKV2", x, np.int32(min(k, size)))[1], wanted)
+
+
+def test_ranks_are_known_where_sizes_depend_on_the_data():
+    builder = Builder()
+    boxes = builder.argument("boxes", TensorSpec(FLOAT32, (None, 4)))
+    scores = builder.argument("scores", TensorSpec(FLOAT32))
+    text = builder.argument("text", TensorSpec(STRING))
+    assert ops.Where(boxes).shape == (None, 2)
+    assert ops.NonMaxSuppressionV2(boxes, scores, 5, 0.5).shape == (None,)
+    assert ops.DecodeJpeg(text, channels=3).shape == (None, None, 3)
+    assert [part.shape for part in ops.StringSplitV2(text, b" ")] == [(None, 2), (None,), (2,)]
