@@ -55,6 +55,15 @@ async def seconds_per_call(contender, calls):
     return (time.perf_counter() - began) / calls
 
 
+async def settle():
+    """Wait until the last contender's threads have stopped spinning."""
+    for _ in range(10):
+        before = time.process_time()
+        await anyio.sleep(SETTLE_SECONDS)
+        if time.process_time() - before < SETTLE_SECONDS / 10:
+            return
+
+
 async def race(contenders, *, rounds=7, seconds=0.04):
     """Return each contender's median seconds a call. A round gives each about `seconds`."""
     calls, samples = {}, {name: [] for name in contenders}
@@ -65,7 +74,7 @@ async def race(contenders, *, rounds=7, seconds=0.04):
         calls[name] = max(2, round(seconds / estimate))
     for _ in range(rounds):
         for name, contender in contenders.items():
-            await anyio.sleep(SETTLE_SECONDS)
+            await settle()
             await seconds_per_call(contender, max(1, calls[name] // 4))
             samples[name].append(await seconds_per_call(contender, calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -209,7 +209,7 @@ async def measure_batcher(label, folder, x, rounds, target):
         calls = {key: functools.partial(call, {"x": x}) for key, call in calls.items()}
         samples = {key: [] for key in calls}
         for _, key in itertools.product(range(rounds), calls):
-            await asyncio.sleep(harness.SETTLE_SECONDS)
+            await harness.settle()
             samples[key].append(await closed_loop(calls[key], 0.15))
         lone = await harness.race(calls, rounds=3)
     rates = {key: statistics.median(figures) for key, figures in samples.items()}

@@ -118,7 +118,9 @@ async def test_varying_shapes_cause_no_storm_of_compiles():
         assert not any(plan.compiling for plan in made.plans.values())
 
 
-async def test_a_chain_of_large_intermediates_reuses_one_buffer():
+async def test_a_chain_of_large_intermediates_reuses_one_buffer(monkeypatch):
+    monkeypatch.setattr(item.Item, "_is_hot", lambda *args: False)  # The compiler allocates too.
+
     @rp.function
     def chain(x):
         for _ in range(150):
@@ -127,12 +129,12 @@ async def test_a_chain_of_large_intermediates_reuses_one_buffer():
 
     x = np.full(100_000, 2.0)
     async with opened() as runtime:
-        await runtime.run(chain, x[:1])
+        await runtime.run(chain, x)
         tracemalloc.start()
         y = await runtime.run(chain, x)
-        held, peak = tracemalloc.get_traced_memory()
+        _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert (y == 2).all() and peak - held < x.nbytes
+    assert (y == 2).all() and peak < 1.5 * x.nbytes
 
 
 @on_both_loops
