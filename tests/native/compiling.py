@@ -46,7 +46,7 @@ def specialized(graph):
 def compiled(graph, cpu=None):
     """Even a lone small op goes native."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replacing, "_NUMPY_IS_AS_QUICK", 0)
+        patch.setattr(replacing._Compiler, "_is_as_quick_in_numpy", lambda *_: False)
         return compile_graph(graph, cpu)
 
 

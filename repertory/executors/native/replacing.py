@@ -57,14 +57,13 @@ class _Compiler(RegionCompiler):
         work = [node for node in region.body if node.kind not in VIEW_OPS]
         if len(work) != 1:
             return bool(work or copied_views(region, VIEW_OPS))
-        return any(node.inputs for node in region.body if node is not work[0]) or not (
-            self._is_as_quick_in_numpy(work[0], region)
-        )
+        has_views = any(node.inputs for node in region.body if node is not work[0])
+        return has_views or not self._is_as_quick_in_numpy(work[0], region)
 
     def _is_as_quick_in_numpy(self, node: Node, region: Graph) -> bool:
         """For a node that has nothing to fuse with."""
         if node.kind in ("Any", "All"):  # NumPy stops at the first element that settles it.
-            return math.prod(shape_of(node)) == 1 and _NUMPY_IS_AS_QUICK > 0
+            return math.prod(shape_of(node)) == 1
         if node.kind in ("_ArgMax", "_ArgMin"):  # NumPy searches a row in one pass.
             *rows, length = shape_of(region.arguments[0])
             axis = region.by_name[node.inputs[1].node].attrs["value"].item()
@@ -73,4 +72,4 @@ class _Compiler(RegionCompiler):
             return False
         has_svml = self._target.vector_bytes == 64 and self._threads <= 2
         is_tuned = has_svml and node.attrs.get("function", node.kind) in _TUNED_IN_NUMPY
-        return math.prod(shape_of(node)) < _NUMPY_IS_AS_QUICK * (math.inf if is_tuned else 1)
+        return is_tuned or math.prod(shape_of(node)) < _NUMPY_IS_AS_QUICK
