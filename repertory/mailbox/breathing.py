@@ -32,6 +32,11 @@ def start_breathing() -> None:
     _lungs.due = time.perf_counter() + BREATH_INTERVAL
 
 
+def count_as_breath(moment: float) -> None:
+    """Put the next breath off, as the GIL changed hands then. A breath costs about 60 µs."""
+    _lungs.due = max(_lungs.due, moment + BREATH_INTERVAL)
+
+
 @contextlib.contextmanager
 def breathing_here() -> Iterator[None]:
     """Breathe for a while on a user's thread, if there is another that could run an event loop."""

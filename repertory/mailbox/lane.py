@@ -5,11 +5,12 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, TypeVar
 
 import anyio
 
-from repertory.mailbox.breathing import breathe, start_breathing, working
+from repertory.mailbox.breathing import breathe, count_as_breath, start_breathing, working
 from repertory.mailbox.call import Call
 from repertory.mailbox.loop import Loop, run_logged
 
@@ -26,6 +27,7 @@ class Lane:
         self._jobs = queue.SimpleQueue()
         self._lock = threading.RLock()  # Finalizers may submit from inside `submit`.
         self._thread: threading.Thread | None = None
+        self._fed_at = 0.0
 
     @property
     def is_running(self) -> bool:
@@ -39,6 +41,8 @@ class Lane:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 self._thread.start()
+            elif threading.get_ident() != self._thread.ident:
+                self._fed_at = perf_counter()  # Another thread has just had the GIL.
 
     def ask(self, loop: Loop, function: Callable[..., T], *args: Any) -> Call[T]:
         """Submit a job whose outcome comes back on `loop`. It is skipped if cancelled in time."""
@@ -97,6 +101,7 @@ class Lane:
                 resting = True
             else:
                 working.add(self)
+                count_as_breath(self._fed_at)
                 breathe()
                 run_logged(job[0], *job[1])
             del job
