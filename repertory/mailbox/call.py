@@ -34,6 +34,7 @@ class Call(Generic[T]):
         "_notifier_task",
         "_notifying",
         "_observed",
+        "_owners_turn",
         "_settled",
         "_value",
         "_wakes",
@@ -50,6 +51,7 @@ class Call(Generic[T]):
         self._wakes: list[Wake] = []
         self._hooks: list[Callable[[Call[T]], object]] = []
         self._callbacks: list[Callable[[Call[T]], object]] = []
+        self._owners_turn: list[Callable[[], object]] | None = None  # While its owner waits.
         self._notifying = False
         self._notifier: int | None = None  # The task that is running async callbacks.
         self._notifier_task: Task | None = None
@@ -102,14 +104,31 @@ class Call(Generic[T]):
 
     async def wait_or_cancel(self) -> T:
         """Wait as the call's only owner: if the wait is cancelled, so is the call."""
-        if not self._settled:
+        while not self._settled:
+            actions = self._owners_turn = []
             try:
                 await self._loop.park(self._wakes)
             except BaseException:
                 self._observed = True
                 self.cancel()
                 raise
+            finally:
+                self._owners_turn = None
+                for action in actions:
+                    action()
         return self.result()
+
+    def in_owners_turn(self, action: Callable[[], object]) -> None:
+        """Call `action` once it is known whether the owner's wait is cancelled, if one waits.
+
+        A task learns of its cancellation only when it next runs. If the call succeeded in between,
+        its effects would count although its `await` raised.
+        """
+        if self._owners_turn is None:
+            action()
+        else:
+            self._owners_turn.append(action)
+            wake_all(self._wakes)
 
     async def wait(self) -> None:
         """Return once it is settled, at once if it is already."""

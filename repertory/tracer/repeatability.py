@@ -29,8 +29,8 @@ _TIMERS = ("time", "monotonic", "perf_counter", "process_time")
 _CLOCKS = {*_TIMERS, *(f"{name}_ns" for name in _TIMERS)}
 _CLOCKS |= {"localtime", "gmtime", "strftime", "ctime", "asctime", "now", "utcnow", "today"}
 _FILES = re.compile(
-    r"open|(im)?read.*|load.*|genfromtxt|fromfile|memmap|exists|is_?(file|dir)|stat|get(size|mtime)"
-    r"|(list|scan|iter)dir|r?glob|walk"
+    r"open|imread|read_.*|load.*|genfromtxt|fromfile|memmap|exists|is_?(file|dir)|stat"
+    r"|get(size|mtime)|(list|scan|iter)dir|r?glob|walk"
 )
 _FILE_CALLS = (open, os.stat, os.listdir, os.scandir)
 _ENTROPY = frozenset({"default_rng", "urandom", "secrets", "SystemRandom", "uuid4"})
@@ -70,9 +70,9 @@ def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[Non
 
 
 def _is_housekeeping(frame: FrameType) -> bool:
-    """Python looks at files to import a module, or to quote a line in a warning."""
+    """Python looks at files to import a module, to quote a line in a warning, and to log."""
     modules = {outer.f_globals.get("__name__") for outer, _ in traceback.walk_stack(frame)}
-    return bool(modules & {"importlib._bootstrap", "linecache"})
+    return bool(modules & {"importlib._bootstrap", "linecache", "logging"})
 
 
 def _is_clock(function: Any) -> bool:

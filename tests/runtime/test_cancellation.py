@@ -5,6 +5,7 @@ import collections
 import contextlib
 import random
 import threading
+import time
 
 import anyio
 import numpy as np
@@ -239,3 +240,34 @@ def test_exit_survives_repeated_raw_cancels():
         assert task.cancelled() and seen[0].statistics()[:2] == (0, 0)
 
     asyncio.run(main())
+
+
+@on_both_loops
+async def test_a_write_counts_only_if_its_await_returns():
+    count, returned = rp.Variable(0), []
+    double = rp.kernel(outputs=lambda x: x)(lambda x: 2 * x)  # It keeps the call off the loop.
+
+    @rp.function
+    def step(x):
+        count.assign_add(1)
+        return double(x)
+
+    async def attempt(runtime):
+        returned.append(await runtime.run(step, X))
+
+    async with opened() as runtime:
+        await attempt(runtime)
+        for turns in list(range(8)) * 5:
+            async with anyio.create_task_group() as group:
+                if is_asyncio := anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+                    task = asyncio.create_task(attempt(runtime))
+                else:
+                    group.start_soon(attempt, runtime)
+                for _ in range(turns):
+                    time.sleep(0.001)  # So that the result and the cancel arrive together.
+                    await anyio.lowlevel.checkpoint()
+                task.cancel() if is_asyncio else group.cancel_scope.cancel()
+            if is_asyncio:
+                await asyncio.wait([task])
+            await until_idle(runtime)
+        assert await runtime.read(count) == len(returned)
