@@ -12,7 +12,12 @@ from repertory.graph.attrs import FunctionRef
 from repertory.graph.function_def import FunctionDef
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.tensors import BOOL, NUMERIC, DType, Tensor, as_tensor
-from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
+from repertory.tracer.function_object import (
+    Bound,
+    ConcreteFunction,
+    FunctionObject,
+    is_quick_to_convert,
+)
 
 _READY = NUMERIC | {BOOL}
 _MAX_REMEMBERED = 256
@@ -38,6 +43,13 @@ def _are_ready(args: tuple[Any, ...]) -> bool:
         if type(arg) is not np.ndarray or arg.dtype not in _READY:
             return False
     return True
+
+
+def _resolved_if_quick(
+    function: FunctionObject, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Bound | None:
+    is_quick = all(map(is_quick_to_convert, (*args, *kwargs.values())))
+    return function.resolve(args, kwargs) if is_quick else None
 
 
 def _in_order(
@@ -68,7 +80,9 @@ class InstantiatedFunction(FunctionObject):
         self._dtypes = dtypes
 
     def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound | None:
-        return (self._concrete, args) if not kwargs and _are_ready(args) else None
+        if not kwargs and _are_ready(args):
+            return self._concrete, args
+        return _resolved_if_quick(self, args, kwargs)
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         args = _in_order(self.name, self._names, args, kwargs)
@@ -91,7 +105,7 @@ class NamedFunction(FunctionObject):
 
     def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound | None:
         if kwargs or not _are_ready(args):
-            return None
+            return _resolved_if_quick(self, args, kwargs)
         concrete = self._by_dtypes.get(tuple([arg.dtype for arg in args]))
         return None if concrete is None else (concrete, args)
 

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.library import FunctionLibrary
 from repertory.graph.tensors import Tensor
 from repertory.graph.variables import Cell
+
+QUICK_ELEMENTS = 4096  # Up to this many Python objects are converted on the event loop.
+_SEQUENCES = frozenset({list, tuple})
+_SCALARS = frozenset({bool, int, float, complex, str, bytes})
 
 
 class ConcreteFunction:
@@ -64,3 +71,17 @@ class FunctionObject(abc.ABC):
     def only_concrete(self) -> ConcreteFunction | None:
         """The concrete function that serves every call, if one does."""
         return None
+
+
+def is_quick_to_convert(value: Any) -> bool:
+    """Whether `lookup` may make a tensor of this."""
+    if isinstance(value, np.ndarray):
+        return (
+            value.dtype.kind in "biufc" and value.dtype.isnative
+        ) or value.size <= QUICK_ELEMENTS
+    level, count = [value], 0
+    while (kinds := set(map(type, level))) and kinds <= _SEQUENCES:
+        if (count := count + sum(map(len, level))) > QUICK_ELEMENTS:
+            return False
+        level = list(itertools.chain.from_iterable(level))
+    return kinds <= _SCALARS or all(issubclass(kind, np.generic) for kind in kinds - _SCALARS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,11 +24,13 @@ from repertory.graph.tensors import (
 )
 from repertory.graph.value import ops
 from repertory.graph.variables import Cell
-from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
+from repertory.tracer.function_object import (
+    Bound,
+    ConcreteFunction,
+    FunctionObject,
+    is_quick_to_convert,
+)
 
-QUICK_ELEMENTS = 4096  # Up to this many Python objects are converted on the event loop.
-_SEQUENCES = frozenset({list, tuple})
-_SCALARS = frozenset({bool, int, float, complex, str, bytes})
 _MAX_REMEMBERED_SHAPES = 64
 
 
@@ -111,7 +112,9 @@ class ModelSignature(FunctionObject):
             else:
                 return self._concrete, tensors
         named = self._by_name(args, kwargs)
-        return self._bind(named, _as_input) if all(map(_is_quick, named.values())) else None
+        return (
+            self._bind(named, _as_input) if all(map(is_quick_to_convert, named.values())) else None
+        )
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         return self._bind(self._by_name(args, kwargs), _as_input)
@@ -223,16 +226,3 @@ def _agree(declared: TensorSpec, shape: Shape) -> bool:
         return True
     pairs = zip(declared.shape, shape, strict=False)
     return len(declared.shape) == len(shape) and all(None in p or p[0] == p[1] for p in pairs)
-
-
-def _is_quick(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return (
-            value.dtype.kind in "biufc" and value.dtype.isnative
-        ) or value.size <= QUICK_ELEMENTS
-    level, count = [value], 0
-    while (kinds := set(map(type, level))) and kinds <= _SEQUENCES:
-        if (count := count + sum(map(len, level))) > QUICK_ELEMENTS:
-            return False
-        level = list(itertools.chain.from_iterable(level))
-    return kinds <= _SCALARS or all(issubclass(kind, np.generic) for kind in kinds - _SCALARS)
