@@ -44,10 +44,6 @@ class Aliased:
         self.memory = Memory(self._trace)
 
     @property
-    def has_escaped(self) -> bool:
-        return not self._trace.is_open
-
-    @property
     def is_view(self) -> bool:
         return self._parent is not None
 

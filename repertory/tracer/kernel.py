@@ -17,7 +17,7 @@ from repertory.graph.builder import Builder
 from repertory.graph.instantiate import add_graph
 from repertory.graph.tensors import BOOL, NUMERIC, VARIANT, DType, TensorSpec
 from repertory.kernels.python_call import Declared, PythonCallee, current_run
-from repertory.kernels.python_values import PythonTree, Slot, member_of
+from repertory.kernels.python_values import PythonTree, Slot, member_of, positional
 from repertory.tracer.function import keywords_of, name_of
 from repertory.tracer.function_object import Bound, ConcreteFunction, FunctionObject
 from repertory.tracer.methods import bound_to
@@ -28,6 +28,7 @@ from repertory.tracer.widening import original
 
 _NUMBERS = NUMERIC | {BOOL}
 _MAX_SIGNATURES = 64
+_COMMON_LEAVES = frozenset([np.ndarray, bool, int, float, str, bytes, type(None)])
 
 
 class Kernel(FunctionObject, Declared):
@@ -74,7 +75,10 @@ class Kernel(FunctionObject, Declared):
         return Kernel(method, bind(self.outputs), bind(self.grad), self.pure, self._home)
 
     def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        leaves, structure = trees.flatten((args, kwargs))
+        if not kwargs and _COMMON_LEAVES.issuperset(map(type, args)):
+            leaves, structure = list(args), positional(len(args))
+        else:
+            leaves, structure = trees.flatten((args, kwargs))
         arrays = []
         for position, leaf in enumerate(leaves):
             if type(leaf) is np.ndarray and leaf.dtype in _NUMBERS:

@@ -7,8 +7,6 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import numpy as np
-
 from repertory.errors import Error, InvalidArgumentError
 from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge
@@ -93,7 +91,7 @@ class Trace:
         self.selections: dict[Edge, tuple[Value, Value]] = {}
         """For the result of each `x[mask]`, those two."""
         self._captures: dict[Edge, Value] = {}
-        self._constants: dict[Hashable, Value] = {}
+        self._constants: dict[Hashable, tuple[Value, Array | None]] = {}
 
     def close(self) -> None:
         self.is_open = False
@@ -121,13 +119,13 @@ class Trace:
         """An array that is used again and again, as in a Python loop, is stored once."""
         if array.dtype == STRING:
             return self.builder.constant(array)
-        is_small = array.nbytes <= 64
-        identity = array.tobytes() if is_small else (array.ctypes.data, array.strides)
-        key = (identity, array.dtype, array.shape, self.builder.device)
-        known = self._constants.get(key)
-        if known is None or not (is_small or _same_content(known.constant, array)):
-            known = self._constants[key] = self.builder.constant(array)
-        return known
+        # Addresses are used again at random, unless the array is kept. Two traces must agree.
+        is_kept = array.nbytes > 64 and is_immutable(array)
+        content = (array.ctypes.data, array.strides) if is_kept else array.tobytes()
+        key = (content, array.dtype, array.shape, self.builder.device)
+        if key not in self._constants:
+            self._constants[key] = (self.builder.constant(array), array if is_kept else None)
+        return self._constants[key][0]
 
     def use_variable(self, cell: Cell, device: str = "") -> None:
         wanted = device or self.builder.device or self.placement
@@ -160,9 +158,3 @@ class Trace:
         while trace is not None:
             yield trace
             trace = trace.parent
-
-
-def _same_content(stored: Array, array: Array) -> bool:
-    if stored is array and is_immutable(array):
-        return True
-    return bool(stored.tobytes() == np.ascontiguousarray(array).tobytes())

@@ -144,3 +144,17 @@ def test_what_python_cannot_be_told(run):
         run(rp.function(strict), X)
     with refused("is True"):
         run(rp.function(lambda x: x if np.allclose(x, x) is True else -x), X)
+
+
+def test_where_a_temporary_array_lies_in_memory_makes_no_difference():
+    kept = []
+
+    def function(x):
+        for _ in range(20):
+            temporary = np.arange(40.0).reshape(10, 4)
+            x = x + temporary
+            kept.append(temporary)
+        return x
+
+    concrete, _ = rp.function(function).resolve((X,), {})
+    assert [node.op for f in concrete.library for node in f.nodes].count("Const") == 1
