@@ -16,16 +16,17 @@ import importlib
 import os
 import signal
 import socket
-import ssl
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from repertory.actors.remote.server import serve
 from repertory.actors.remote.session import Session
 from repertory.errors import NotFoundError, UnavailableError
 from repertory.kernels.python_call import allow_modules
 from repertory.mailbox.loop import current_loop
-from repertory.mailbox.wire_tls import load_credentials
+
+if TYPE_CHECKING:
+    import ssl
 
 
 def import_modules(names: Sequence[str]) -> None:
@@ -41,6 +42,8 @@ def import_modules(names: Sequence[str]) -> None:
 
 def serve_clients(listener: socket.socket, context: ssl.SSLContext, modules: Sequence[str]) -> None:
     """Serve until a signal ends the process."""
+    from repertory.actors.remote.server import serve
+
     allow_modules(modules)
     asyncio.run(serve(listener, context))
 
@@ -65,6 +68,8 @@ def main() -> None:
     if role == "parent":
         asyncio.run(_serve_parent(*[socket.socket(fileno=number) for number in descriptors]))
     else:
+        from repertory.mailbox.wire_tls import load_credentials
+
         listener, credentials = descriptors
         context = load_credentials(f"/dev/fd/{credentials}", server=True)
         os.close(credentials)

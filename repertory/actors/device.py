@@ -23,7 +23,9 @@ from repertory.errors import NotFoundError
 from repertory.graph.running import RunContext
 from repertory.graph.tensors import ResourceHandle, Tensor
 from repertory.mailbox.actor import Recipient, handles
+from repertory.mailbox.breathing import check_at_each_breath
 from repertory.mailbox.call import Call
+from repertory.mailbox.cancellation import Flag
 from repertory.mailbox.lane import Lane
 from repertory.mailbox.loop import Loop
 
@@ -117,6 +119,21 @@ class DeviceActor(Endpoint):
         self.completed += 1
         self.latencies.append(seconds)
         return results
+
+    def on_thread(self, work: Callable[[], None]) -> None:
+        self._compute.lane.submit(quiet_context().run, work)
+
+    def run_plain(self, plan: Plan, args: Sequence[Tensor], flag: Flag) -> Sequence[Tensor]:
+        """From `on_thread`: run what `Item.plain_plan` gave."""
+        assert plan.plain is not None
+        context, began = RunContext(flag), perf_counter()
+        context.check_cancelled()
+        check_at_each_breath(context.check_cancelled)
+        try:
+            return plan.plain(context, *args)
+        finally:
+            check_at_each_breath(None)
+            plan.record(perf_counter() - began)
 
     async def close(self, grace: float) -> None:
         self.state = CLOSED
@@ -345,7 +362,7 @@ class DeviceActor(Endpoint):
                 self._variables.commit(job.context.writes)
             self.tell(_Continue(self._end, job))
 
-        job.call.offer(job.results, conclude)
+        job.call.in_owners_turn(lambda: job.call.offer(job.results, conclude))
 
     def _end(self, job: Job) -> None:
         self._on_thread.discard(job)

@@ -10,6 +10,7 @@ from repertory import errors
 from repertory.actors.plans import Code, Plan, signature_of
 from repertory.errors import InvalidArgumentError
 from repertory.executors.compiler_thread import abandoned_if, compiler
+from repertory.executors.generated import is_one_kernel
 from repertory.executors.registry import Executor
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.graph import Graph
@@ -66,13 +67,21 @@ class Item:
         if (plan := self.plans.get(signature)) is None:
             assert self.built is not None
             self._check(args)
-            plan = Plan(self.built.code, is_final=self.built.executor.accelerate is None)
+            is_final = self.built.executor.accelerate is None or is_one_kernel(self.graph)
+            plan = Plan(self.built.code, is_final=is_final)
             if len(self.plans) >= MAX_PLANS:
                 self._forget_cold_plans()
             self.plans[signature] = plan
         elif plan.compiling is None and not plan.is_final and self._is_hot(plan):
             self.compile(plan, args)
         return plan
+
+    def plain_plan(self, args: Sequence[Tensor]) -> Plan | None:
+        """The plan, if it is one brief call that needs nothing of the device but its thread."""
+        if (needs := self.needs) is None or needs.variables or needs.writes_variables:
+            return None
+        plan = self.plan_for(args)
+        return None if plan.plain is None or plan.is_long else plan
 
     def steps(self, context: RunContext, args: Sequence[Tensor]) -> Steps:
         """Run as another function's callee."""

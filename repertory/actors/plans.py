@@ -57,12 +57,12 @@ class Plan:
     """The loop and the device's thread both update the figures, which need not be exact."""
 
     __slots__ = (
-        "_plain",
         "code",
         "compiling",
         "direct",
         "is_final",
         "is_long",
+        "plain",
         "quick_runs",
         "runs",
         "seconds",
@@ -79,7 +79,7 @@ class Plan:
         self.adopt(code, is_final=is_final)
 
     def adopt(self, code: Code, *, is_final: bool) -> None:
-        self._plain = code.plain_function() if is_final else None
+        self.plain = code.plain_function() if is_final else None
         self.code = code
         self.is_final = is_final
 
@@ -95,4 +95,4 @@ class Plan:
             self.quick_runs += 1
         elif seconds > OVERRUN_SECONDS or not self.is_quick:
             self.quick_runs = 0
-        self.direct = self._plain if self.is_quick else None
+        self.direct = self.plain if self.is_quick else None

@@ -26,10 +26,16 @@ _BRIEF_WORK = 2_000_000
 _WORTH_FREEING = 1_000
 
 
+def is_one_kernel(graph: Graph) -> bool:
+    """Whether it only calls a `@kernel`, so that it can neither pause nor be compiled."""
+    return len(graph.body) == 1 and graph.body[0].kind == "_RunKernel"
+
+
 def generate(graph: Graph, context: BuildContext) -> Program:
     writer = _Writer(graph, context._replace(compile=generate))
     work = sum(writer.work.values())
-    direct = writer.function(pausing=False) if work <= _BRIEF_WORK else None
+    is_brief = work <= _BRIEF_WORK or is_one_kernel(graph)
+    direct = writer.function(pausing=False) if is_brief else None
     if direct is None or work > _WORK_BETWEEN_CHECKS:
         return Program(writer.function(pausing=True), direct)
 

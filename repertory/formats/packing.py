@@ -61,8 +61,8 @@ class TooSlow(Exception):
     """The work is more than the event loop should do. Start again on a thread, with no limit."""
 
 
-def pack_small(tensors: Sequence[Tensor]) -> tuple[Packed, int] | None:
-    """What a `Packer` would give, and the size, if they are all numbers and fit in an envelope."""
+def pack_small(tensors: Sequence[Tensor]) -> Packed | None:
+    """What a `Packer` would give, if they are all numbers and fit in an envelope."""
     packed, size = [], 0
     for tensor in tensors:
         if (code := _PLAIN_CODES.get(tensor.dtype)) is None:
@@ -71,7 +71,7 @@ def pack_small(tensors: Sequence[Tensor]) -> tuple[Packed, int] | None:
         if size > INLINE_BYTES:
             return None
         packed.append((code, tensor.shape, tensor.tobytes()))
-    return (packed, size) if len(packed) <= _FEW_TENSORS else None
+    return packed if len(packed) <= _FEW_TENSORS else None
 
 
 def unpack_small(packed: Packed, is_owner: bool) -> list[Tensor] | None:
@@ -190,15 +190,16 @@ class Packer(_Metered):
 
 class Unpacker(_Metered):
     """With `is_owner`, tensors are writable and the caller's to keep. Otherwise they are read-only
-    views of the message. Arrays inside values are always frozen."""
+    views of the message. Arrays inside values are frozen, but see `Variant.is_handed_over`."""
 
-    __slots__ = ("_body", "_is_owner", "_unclaimed", "constants")
+    __slots__ = ("_body", "_hands_over", "_is_owner", "_unclaimed", "constants")
 
     def __init__(self, body: Bytes | None, is_owner: bool = False, is_patient: bool = True) -> None:
         self.constants: Mapping[int, Any] | None = None
         self._body = body
         self._unclaimed = 0 if body is None else body.size
         self._is_owner = is_owner
+        self._hands_over = False
         self._is_patient = is_patient
         self._work = 0
 
@@ -228,7 +229,7 @@ class Unpacker(_Metered):
         code, shape, data = packed
         if (dtype := _PLAIN_DTYPES.get(code)) is not None:
             array = self._array(dtype, shape, data)
-            if not self._is_owner or depth:
+            if not self._is_owner or (depth and not self._hands_over):
                 array.flags.writeable = False
             elif self._must_copy(array):
                 self._spend(array.nbytes)
@@ -238,7 +239,13 @@ class Unpacker(_Metered):
             return self._strings(shape, *data)
         if code != _VARIANT or (kind := Variant.kinds.get(shape)) is None:
             raise ValueError(f"its type, {(code, shape)!r:.80}, is not known here")
-        return kind.unflatten(self._value(data, depth + 1))
+        outer, self._hands_over = (
+            self._hands_over,
+            self._is_owner and not depth and kind.is_handed_over,
+        )
+        parts = self._value(data, depth + 1)
+        self._hands_over = outer
+        return kind.unflatten(parts)
 
     def _must_copy(self, array: Array) -> bool:
         """Whether it is read-only, or would keep far more than itself alive."""
@@ -300,7 +307,7 @@ class Unpacker(_Metered):
         if tag != _TENSOR:
             raise ValueError("its tag is not known here")
         tensor = self._tensor(field, depth or 1)
-        if isinstance(tensor, Variant):
+        if self._hands_over or isinstance(tensor, Variant):
             return tensor
         self._spend(tensor.nbytes)
         return frozen(tensor)

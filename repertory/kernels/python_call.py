@@ -16,7 +16,16 @@ from repertory.errors import InvalidArgumentError, NotFoundError, PermissionDeni
 from repertory.graph import trees
 from repertory.graph.op import Op, register
 from repertory.graph.running import BuildContext, RunContext
-from repertory.graph.tensors import PLAIN, STRING, Array, Shape, Variant, as_tensor, spec_of
+from repertory.graph.tensors import (
+    NUMERIC,
+    PLAIN,
+    STRING,
+    Array,
+    Shape,
+    Variant,
+    as_tensor,
+    spec_of,
+)
 from repertory.graph.value import Value
 from repertory.kernels.python_values import PythonTree, member_of
 
@@ -113,6 +122,8 @@ def _resolve_allowed(module: str, qualname: str, allowed: Collection[str]) -> Ca
 
 def _owned(leaf: Any) -> Any:
     """An array or a number becomes a new tensor, since the kernel may have kept it."""
+    if type(leaf) is np.ndarray and leaf.dtype in NUMERIC:
+        return leaf.copy()
     if type(leaf) in (bool, int, float, complex) or isinstance(leaf, np.generic):
         array = np.array(leaf)
     elif type(leaf) in (np.ndarray, np.memmap):
@@ -145,6 +156,8 @@ class RunKernel(_CallsPython):
     def prepare(self, context: BuildContext) -> Callable[..., PythonTree]:
         def run_kernel(run: RunContext, call: PythonTree, arrays: list[Array]) -> PythonTree:
             returned = self.callee.call(run, call, arrays)
+            if type(returned) is np.ndarray:
+                return PythonTree(None, [_owned(returned)])
             if inspect.iscoroutine(returned):
                 returned.close()
                 raise InvalidArgumentError("A kernel runs on a thread, so it cannot be async")

@@ -2,6 +2,8 @@
 
 A message that cannot leave at once joins a queue, and the queue is served in order. While there it
 *holds* some keys. A later message passes the whole queue unless it comes *after* a held key.
+
+It belongs to its loop. While that stands still, one other thread may send, `peek` and `skip`.
 """
 
 from __future__ import annotations
@@ -23,8 +25,11 @@ from repertory.mailbox.wire_memory import Borrower, Lender, Segment, split
 from repertory.mailbox.wire_socket import Stream
 
 _COPY_ON_LOOP_BYTES = 512 << 10
+_WARM_COPY_ON_LOOP_BYTES = 5 << 19  # Into pages that exist already, which is five times as quick.
 _COPY_THREADS = min(4, os.cpu_count() or 1)
 _TRIM_INTERVAL = 5.0
+_READS_PER_PEEK = 4
+_PEEK_MILLISECONDS = 3
 
 Message: TypeAlias = tuple[Any, ...]
 Keys: TypeAlias = Sequence[Hashable]
@@ -70,16 +75,16 @@ class Channel:
         self._is_serving = False
         self._lanes = [Lane("repertory-wire") for _ in range(_COPY_THREADS)]
         self._backlog: collections.deque[tuple[Any, Bytes | None]] = collections.deque()
-        self._is_digesting = False
+        self._is_paused = False
         self._heartbeat: Task | None = None
         self._trimmer: Task | None = None
         self._descriptors = descriptors
         self._lender = self._borrower = None
+        self._returns: collections.deque[bytes] = collections.deque()
         if descriptors is not None:
             descriptors.setblocking(False)
             self._lender = Lender(descriptors, functools.partial(self._control, wire.FORGET))
-            give_back = functools.partial(loop.post, self._control, wire.RETURN)
-            self._borrower = Borrower(descriptors, give_back)
+            self._borrower = Borrower(descriptors, self._give_back)
         self._stream = Stream(loop, sock, wire.Decoder(self), receiver.caught_up, self._lost)
         self.spin = self._stream.spin
 
@@ -126,7 +131,9 @@ class Channel:
         if not bulk.body_size and bulk.size <= MAX_FRAME_BYTES:
             self._stream.write(HEADER.pack(MESSAGE, bulk.size), bulk.parts[-1][1].tobytes())
             return True
-        if bulk.size <= _COPY_ON_LOOP_BYTES and (segment := self._take_segment(bulk)):
+        if bulk.size <= _WARM_COPY_ON_LOOP_BYTES and (
+            segment := self._take_segment(bulk, only_warm=bulk.size > _COPY_ON_LOOP_BYTES)
+        ):
             segment.fill(bulk, 0, bulk.size)
             self._lend(segment, bulk)
             return True
@@ -219,15 +226,28 @@ class Channel:
 
     # Shared memory.
 
-    def _take_segment(self, bulk: Bulk) -> Segment | None:
-        return None if self._lender is None else self._lender.take(bulk.size)
+    def _take_segment(self, bulk: Bulk, only_warm: bool = False) -> Segment | None:
+        return None if self._lender is None else self._lender.take(bulk.size, only_warm)
 
     def _lend(self, segment: Segment, bulk: Bulk) -> None:
         segment.used = max(segment.used, bulk.size)
-        self._control(wire.SHARED, segment.number, bulk.body_size, bulk.envelope_size)
+        self._send_returns(
+            wire.control_frame(wire.SHARED, segment.number, bulk.body_size, bulk.envelope_size)
+        )
+
+    def _give_back(self, number: int, is_reusable: bool) -> None:
+        """From any thread. The frame goes with the next message in shared memory, or soon."""
+        self._returns.append(wire.control_frame(wire.RETURN, number, is_reusable))
+        self._loop.post(self._send_returns)
+
+    def _send_returns(self, frames: bytes = b"") -> None:
+        while self._returns:
+            frames = self._returns.popleft() + frames
+        if frames:
+            self._stream.write(frames)
 
     def _trim_later(self) -> None:
-        if self._trimmer is None:
+        if self._trimmer is None and not self._stream.is_closed:
             self._trimmer = self._loop.call_later(_TRIM_INTERVAL, self._trim)
 
     def _trim(self) -> None:
@@ -244,7 +264,7 @@ class Channel:
     # Receiving.
 
     def on_message(self, envelope: Any, body: Bytes | None) -> None:
-        if self._is_digesting:
+        if self._is_paused:
             self._backlog.append((bytes(envelope) if body is None else envelope, body))
         elif len(envelope) > MAX_FRAME_BYTES:
             unpack = functools.partial(wire.unpack_envelope, envelope)
@@ -263,21 +283,46 @@ class Channel:
             self.on_message(memory[body_size:].data, memory[:body_size])
         elif kind == wire.RETURN:
             self._lender.take_back(fields[0], bool(fields[1]))
-            self._trim_later()
+            if self._trimmer is None:
+                self._loop.call(self._trim_later)
         else:
             self._drop_elsewhere([self._borrower.forget(fields[0])])
 
     def digest(self, slow: Callable[[], Any], then: Callable[[Any], object]) -> None:
         """From `receive`: decode on another thread, and keep later messages until `then` ran."""
-        self._is_digesting = True
-        self._lanes[-1].ask(self._loop, slow).when_settled(functools.partial(self._digested, then))
+        self.pause()
+        decoding = self._lanes[-1].ask(self._loop, slow)
+        decoding.when_settled(lambda outcome: self.resume(lambda: then(outcome.result())))
 
-    def _digested(self, then: Callable[[Any], object], outcome: Call[Any]) -> None:
-        self._is_digesting = False
+    def pause(self) -> None:
+        """Keep later messages unread, until `resume`."""
+        self._is_paused = True
+
+    @property
+    def unread(self) -> int:
+        return len(self._backlog)
+
+    def peek(self) -> tuple[Message, Bytes | None] | None:
+        """While paused: the next message, if it is small and comes before the loop is needed."""
+        for _ in range(_READS_PER_PEEK):
+            if self._backlog:
+                envelope, body = self._backlog[0]
+                is_small = len(envelope) <= MAX_FRAME_BYTES
+                return (wire.unpack_envelope(envelope), body) if is_small else None
+            if self._queue or self._stream.is_full or not self._stream.wait(_PEEK_MILLISECONDS):
+                break
+        return None
+
+    def skip(self) -> None:
+        """Drop the message that `peek` gave."""
+        self._backlog.popleft()
+
+    def resume(self, first: Callable[[], object] | None = None) -> None:
+        self._is_paused = False
         try:
-            if not self._stream.is_closed:
-                then(outcome.result())
-            while self._backlog and not self._is_digesting:
+            if first is not None and not self._stream.is_closed:
+                first()
+            while self._backlog and not self._is_paused:
                 self.on_message(*self._backlog.popleft())
         except Exception as error:
             self._stream.fail(from_exception(error))

@@ -86,12 +86,13 @@ class Segment:
         flags = mmap.MAP_SHARED | _MAP_FIXED
         _checked(_libc().mmap(self.address, capacity, _READ_WRITE, flags, descriptor, 0))
 
+    @functools.cached_property
     def _bytes(self) -> Bytes:
         return np.asarray(_View(self, self.capacity))
 
     def fill(self, bulk: Bulk, start: int, stop: int) -> None:
         """Copy in one of the ranges that `split` gave. Any thread may."""
-        memory = self._bytes()
+        memory = self._bytes
         first = max(start, -(-self.used // _HUGE_PAGE) * _HUGE_PAGE)
         last = stop - stop % _HUGE_PAGE
         if first < last:
@@ -125,15 +126,16 @@ class Lender:
     def has_idle(self) -> bool:
         return bool(self._idle)
 
-    def take(self, size: int) -> Segment | None:
-        """None means that there is none to be had."""
+    def take(self, size: int, only_warm: bool = False) -> Segment | None:
+        """None means that there is none to be had. A *warm* one has all the pages for `size`."""
         capacity = 1 << (size - 1).bit_length()  # Pages that are never touched cost nothing.
         for position in reversed(range(len(self._idle))):
-            if self._idle[position].capacity == capacity:
-                segment = self._idle.pop(position)
+            segment = self._idle[position]
+            if segment.capacity == capacity and (segment.used >= size or not only_warm):
+                del self._idle[position]
                 break
         else:
-            if len(self._lent) + len(self._idle) >= MAX_SEGMENTS:
+            if only_warm or len(self._lent) + len(self._idle) >= MAX_SEGMENTS:
                 return None
             try:
                 segment = self._create(capacity)

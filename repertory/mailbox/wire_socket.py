@@ -80,7 +80,9 @@ class Stream:
         self._batched = 0
         self._is_reading = False
         self._is_flush_posted = False
-        self._is_waiting = False
+        self.is_full = False
+        """Whether writing waits for room."""
+        self._will_linger = False
         self._watch = watch(loop, sock.fileno())
         self._watch.when_readable(self._readable)
         self.flush_soon()
@@ -111,18 +113,22 @@ class Stream:
         self._batched = 0
         if self.is_closed:
             self._unsent.clear()
-        elif not self._is_waiting:
+        elif not self.is_full:
             self._send()
             if self._unsent or self.refill is not None:
-                self._is_waiting = True
-                self._watch.when_writable(self._writable)
+                self.is_full = True
+                self._loop.call(self._wait_for_room)
+
+    def _wait_for_room(self) -> None:
+        if not self.is_closed:
+            self._watch.when_writable(self._writable)
 
     def _writable(self) -> None:
         if not self._unsent and self.refill is not None:
             self.refill()
         self._send()
         if not self._unsent and self.refill is None:
-            self._is_waiting = False
+            self.is_full = False
             self._watch.when_writable(None)
 
     def _send(self) -> None:
@@ -151,15 +157,26 @@ class Stream:
         self._read()
         return True
 
+    def wait(self, milliseconds: int) -> bool:
+        """Spin, then sleep, until there is something to read, and read it."""
+        if self.spin(self._spinner):
+            return True
+        if self.is_closed or not self._poll(milliseconds):
+            return False
+        self._read()
+        return True
+
     def _readable(self) -> None:
         self._read()
-        if self._expects_more():
+        if self._expects_more() and not self._will_linger:
             self._linger()
 
     def _linger(self) -> None:
+        self._will_linger = False
         deadline = perf_counter() + _LINGER_SECONDS
         while self.spin(self._spinner) and self._expects_more():
             if perf_counter() > deadline:
+                self._will_linger = True
                 self._loop.post(self._linger)
                 return
 
@@ -202,6 +219,9 @@ class Stream:
         return count
 
     def fail(self, error: Error) -> None:
+        self._loop.call(self._fail, error)
+
+    def _fail(self, error: Error) -> None:
         if not self.is_closed:
             self.close()
             self._on_lost(error)

@@ -124,8 +124,9 @@ class Runtime(RuntimeInterface):
                     and (results := route.device.run_direct(item, tensors, True)) is not None
                 ):
                     return concrete.pack(results)
-                express = route.express if cancellation_manager is None else None
-                if express and (ticket := express.start(tensors, self._in_flight)):
+                if route.express and (
+                    ticket := route.express.start(tensors, self._in_flight, cancellation_manager)
+                ):
                     return concrete.pack(await ticket.wait())
                 call = self._begin(fn, None, cancellation_manager, None)
                 self._dispatcher.forward(call, concrete, route, tensors)

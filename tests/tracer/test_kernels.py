@@ -137,6 +137,8 @@ def test_values_travel_as_data():
     value = {
         (1, "a"): Pair(1j, [None, b"x", 10**30, np.float32, np.dtype("i2"), np.int8(3)]),
         2: Options(0.5),
+        "when": [np.array(["2020-02-29", "NaT"], "M8[D]"), np.timedelta64(3, "ms")],
+        "where": (range(1, 9, 2), slice(None, np.int8(-1))),
         "text": [np.array(["é", "bc"]), np.array(["x"], object), np.arange(2.0)],
     }
     leaves, structure = trees.flatten(value)

@@ -60,7 +60,7 @@ class Connection(Conversation):
         self.has_served = False
         self.runs: dict[int, Invocation | Ticket] = {}
         self._owner = owner
-        self._requests = itertools.count()
+        self.requests = itertools.count()
         self._asked: dict[int, Call[Any]] = {}
         self._sent_at: dict[int, float] = {}
         self._deadlines: dict[int, Task] = {}
@@ -83,7 +83,7 @@ class Connection(Conversation):
         return reply
 
     def _ask(self, reply: Call[Any]) -> int:
-        request = next(self._requests)
+        request = next(self.requests)
         self._asked[request] = reply
         return request
 
@@ -170,26 +170,27 @@ class Connection(Conversation):
     def run(self, item: RemoteItem, args: Sequence[Tensor], call: Invocation) -> None:
         if item.connection is not self or not item.is_built:
             self._bring_up_to_date(item, call)
-        request, runs = next(self._requests), self.runs
-        is_busy = bool(runs)
-        runs[request] = call
-        options = None
+        request, options = next(self.requests), None
         if call.options is not PLAIN:
             options = tuple(call.options)
             self._sent_at[request] = perf_counter()
+        self.send_run(request, item, args, call, options)
+        call.when_settled(lambda _: self.abandon(request))
+
+    def send_run(
+        self,
+        request: int,
+        item: RemoteItem,
+        args: Sequence[Tensor],
+        call: Invocation | Ticket,
+        options: Packed = None,
+    ) -> None:
+        """For an item that is up to date here."""
+        is_busy = bool(self.runs)
+        self.runs[request] = call
         head = (tags.RUN, request, item.number, options)
         refuse = functools.partial(self._end, request)
         self.send_tensors(head, args, refuse, (request, *item.holds), item.after, is_busy)
-        call.when_settled(lambda _: self.abandon(request))
-
-    def run_packed(self, item: RemoteItem, args: Packed, ticket: Ticket) -> int:
-        """For an item that is built here. Return the request's number."""
-        request, runs = next(self._requests), self.runs
-        is_busy = bool(runs)
-        runs[request] = ticket
-        message = (tags.RUN, request, item.number, None, args)
-        self.channel.send(message, None, (request, *item.holds), item.after, is_busy)
-        return request
 
     def abandon(self, request: int) -> None:
         """Its call is settled. If that was not the worker's doing, the work has to be stopped."""
@@ -233,7 +234,8 @@ class Connection(Conversation):
             call.stop()
 
         # In a turn, so that whatever the results set off reaches the worker after the verdict.
-        self._owner.in_turn(decide, self._take(request))
+        call = self._take(request)
+        call.in_owners_turn(lambda: self._owner.in_turn(decide, call))
 
     def _failed(self, message: Message, body: Bytes | None) -> None:
         request, error = unpack_failure(message)

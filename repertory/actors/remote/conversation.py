@@ -123,7 +123,7 @@ class Conversation:
     ) -> None:
         """Send `(*head, tensors)`. If that proves impossible, now or later, tell `on_error`."""
         if (small := pack_small(tensors)) is not None:
-            self.channel.send((*head, small[0]), None, holds, after, more_coming)
+            self.channel.send((*head, small), None, holds, after, more_coming)
             return
         packer = Packer(False)
         try:
@@ -131,8 +131,8 @@ class Conversation:
             self.channel.send(message, packer.body, holds, after, more_coming)
         except TooSlow:
             self.channel.send_slowly(lambda: _pack_patiently(head, tensors), on_error, holds)
-        except Error as error:
-            on_error(error)
+        except Exception as error:
+            on_error(errors.from_exception(error))
 
     def with_tensors(
         self,

@@ -1,4 +1,4 @@
-"""The remote twin of `run_direct`: a small call goes from its caller straight to the wire.
+"""The remote twin of `run_direct`: a call goes from its caller straight to the wire.
 
 It is counted, admitted and cancelled as any other, but skips the mailboxes of the router and the
 link, which cost more than the journey does.
@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from repertory.errors import CancelledError
-from repertory.formats.packing import pack_small
 from repertory.graph.tensors import Tensor
+from repertory.mailbox.cancellation import CancellationManager
 from repertory.mailbox.loop import Wake, wake_all
 from repertory.mailbox.wire_spin import Spinner
 
@@ -39,23 +39,31 @@ class Express:
         self._spinner = Spinner()
         self._lone_calls = 0
 
-    def start(self, args: Sequence[Tensor], in_flight: set[Any]) -> Ticket | None:
+    def start(
+        self, args: Sequence[Tensor], in_flight: set[Any], manager: CancellationManager | None
+    ) -> Ticket | None:
         """None means that the caller has to send a Run. The ticket may have its results already."""
         item, connection, member = self._item, self._link.connection, self._member
         if connection is None or item.connection is not connection or not item.is_self_contained:
             return None
-        if (small := pack_small(args)) is None or not member.admission.try_acquire(small[1]):
+        size = 0
+        for arg in args:
+            size += getattr(arg, "nbytes", 0)
+        if not member.admission.try_acquire(size):
             return None
         member.add_load(1)
         self._entry.root_runs += 1
         self._lone_calls = 0 if in_flight else self._lone_calls + 1
-        ticket = Ticket(self, connection, in_flight, small[1])
+        ticket = Ticket(self, connection, in_flight, size)
         in_flight.add(ticket)
-        ticket.request = connection.run_packed(item, small[0], ticket)
+        connection.send_run(ticket.request, item, args, ticket)
+        if manager is not None and ticket in in_flight:
+            ticket.obey(manager)
         # Among other callers, going on to the next is better than waiting for this reply.
         if self._lone_calls > _LONE_CALLS_BEFORE_SPINNING:
             try:
-                connection.channel.spin(self._spinner)
+                while ticket in in_flight and connection.channel.spin(self._spinner):
+                    pass
             except BaseException:
                 ticket.cancel()
                 raise
@@ -81,9 +89,13 @@ class Ticket:
     """What a runtime and a connection need of an Invocation, for a call that has one waiter."""
 
     __slots__ = (
+        "_action",
         "_connection",
         "_error",
         "_express",
+        "_has_owner",
+        "_manager",
+        "_token",
         "_wakes",
         "began",
         "in_flight",
@@ -92,31 +104,52 @@ class Ticket:
         "size",
     )
 
-    request: int
-
     def __init__(
         self, express: Express, connection: Connection, in_flight: set[Any], size: int
     ) -> None:
         self.in_flight = in_flight
         self.size = size
+        self.request = next(connection.requests)
         self.began = perf_counter()
         self.results: Sequence[Tensor] | None = None
         self._express = express
         self._connection = connection
         self._error: BaseException | None = None
         self._wakes: list[Wake] = []
+        self._manager: CancellationManager | None = None
+        self._has_owner = False
+        self._action: Callable[[], object] | None = None
+
+    def obey(self, manager: CancellationManager) -> None:
+        self._manager, self._token = manager, manager.get_cancellation_token()
+        if not manager.register(self._token, self.cancel):
+            self.cancel()
 
     async def wait(self) -> Sequence[Tensor]:
         """If the wait is cancelled, so is the call."""
-        if self.results is None and self._error is None:
+        while self.results is None and self._error is None:
+            self._has_owner = True
             try:
                 await self._express.loop.park(self._wakes)
             except BaseException:
                 self.cancel()
                 raise
+            finally:
+                action, self._action = self._action, None
+                self._has_owner = False
+                if action is not None:
+                    action()
         if self._error is not None:
             raise self._error
         return self.results  # type: ignore[return-value]
+
+    def in_owners_turn(self, action: Callable[[], object]) -> None:
+        """As a `Call`'s. It is used once at most."""
+        if self._has_owner:
+            self._action = action
+            wake_all(self._wakes)
+        else:
+            action()
 
     async def wait_until_stopped(self) -> None:
         while self in self.in_flight:
@@ -135,12 +168,16 @@ class Ticket:
         self, results: Sequence[Tensor], verdict: Callable[[bool], object] | None = None
     ) -> None:
         """Its `stop` follows at once, and wakes the waiter."""
+        if self._manager is not None and self._manager.requested:
+            self.cancel()  # Another thread cancelled, and its news has yet to reach the loop.
         if self._error is None:
             self.results = results
         if verdict is not None:
             verdict(self._error is None)
 
     def stop(self) -> None:
+        if self._manager is not None:
+            self._manager.deregister(self._token)
         self._express.finish(self)
         if self._wakes:
             wake_all(self._wakes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -16,9 +17,10 @@ from repertory.actors.invocation import PLAIN, Invocation
 from repertory.actors.item import Item
 from repertory.actors.remote import conversation as tags
 from repertory.actors.remote.conversation import Conversation, Parcel, unpack_failure
+from repertory.actors.remote.shift import Errand, Shift
 from repertory.actors.scheduling import INLINE_BUDGET_SECONDS, InlineBudget
 from repertory.errors import CancelledError, Error
-from repertory.formats.packing import Packer, Unpacker, expect
+from repertory.formats.packing import MALFORMED, Packer, TooSlow, Unpacker, expect
 from repertory.formats.packing_libraries import Importer
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.running import RunOptions
@@ -31,6 +33,7 @@ from repertory.mailbox.wire import Bytes, ProtocolError
 from repertory.mailbox.wire_channel import Message
 
 _GRACE_SECONDS = 2.0
+_UNREAD_TO_COALESCE = 4
 
 
 class _Run(Invocation):
@@ -205,11 +208,42 @@ class Session(Conversation):
                 refuse = functools.partial(self.send_failure, request)
                 self.send_tensors((tags.RESULTS, request, False, None), results, refuse)
                 return
+            if item.needs and item.needs.blocks and (errand := self._errand(request, number, args)):
+                self.channel.pause()
+                self.loop.post(self._stand_by, Shift(self._device, errand, self._next_errand))
+                return
         if expect(int, request) in self._runs:
             raise ProtocolError("The peer numbered two requests alike")
         options = PLAIN if options is None else RunOptions(*map(bool, options))
         run = self._runs[request] = _Run(self, request, number, options)
         self._tell_device(messages.RunItem(number, args, run))
+
+    def _errand(self, request: int, number: int, args: Sequence[Tensor]) -> Errand | None:
+        if self._runs or number in self._unreported or not self._is_alone():
+            return None
+        try:
+            plan = self._device.items[number].plain_plan(args)
+        except Error:  # The usual way reports it.
+            return None
+        if plan is None:
+            return None
+        run = self._runs[request] = _Run(self, expect(int, request), number, PLAIN)
+        return Errand(run, plan, args)
+
+    def _stand_by(self, shift: Shift) -> None:
+        shift.stand_by()
+        self.channel.resume()
+
+    def _next_errand(self) -> Errand | None:
+        """Any other message, or one with something wrong in it, is left for the loop."""
+        with contextlib.suppress(Error, TooSlow, *MALFORMED):
+            match self.channel.peek():
+                case (tags.RUN, request, number, None, packed), body:
+                    args = Unpacker(body, False, False).tensors(packed)
+                    if (errand := self._errand(request, number, args)) is not None:
+                        self.channel.skip()
+                    return errand
+        return None
 
     def caught_up(self) -> bool:
         """Where one quick call came, the next is likely to follow."""
@@ -232,7 +266,8 @@ class Session(Conversation):
             else (run.began, perf_counter(), list(map(tuple, run.events)))
         )
         head = (tags.RESULTS, run.request, run.verdict is not None, timeline)
-        self.send_tensors(head, results, refuse, keys, keys, len(self._runs) > 1)
+        is_busy = len(self._runs) > 1 or self.channel.unread > _UNREAD_TO_COALESCE
+        self.send_tensors(head, results, refuse, keys, keys, is_busy)
 
     def finish(self, run: _Run) -> None:
         self._runs.pop(run.request, None)
