@@ -73,7 +73,7 @@ def load_graph_def(
         if inputs is None:
             fed = _placeholders(functions, needed)
         _refuse_variables(file, [name for name, node in needed.items() if node.op in _VARIABLES])
-        folder = Folder(file.parent, *([as_path(allow_links_to)] if allow_links_to else []))
+        folder = Folder(file.parent, allow_links_to)
         tables = {name for name, node in needed.items() if is_handle(node.op)}
         if tables:
             fills = [
@@ -102,7 +102,7 @@ def _placeholders(functions: Functions, needed: Iterable[str]) -> dict[str, Edge
 
 def _ends(functions: Functions) -> list[str]:
     outline = list(functions.outline())
-    used = {name for _, op, producers in outline for name in producers}
+    used = {name for _, _, producers in outline for name in producers}
     return [
         f"{name}:0"
         for name, op, _ in outline

@@ -76,7 +76,7 @@ def load_saved_model(
     """
     given = as_path(path)
     with loading(given), contextlib.ExitStack() as files:
-        folder, file = _find_model(given, [as_path(allow_links_to)] if allow_links_to else [])
+        folder, file = _find_model(given, allow_links_to)
         meta_graph = _choose(read_message(file, "SavedModel"), tags, file)
         functions = Functions(meta_graph.graph_def, meta_graph.object_graph_def)
         resources = Resources()
@@ -92,7 +92,7 @@ def load_saved_model(
             initializer.run("restore", [saver.restore_op_name], paths)
         initializer.run("init", _init_ops(meta_graph), assets)
         requests = {
-            name: _request(meta_graph.signature_def[name], functions)
+            name: _request(meta_graph, name, functions)
             for name in sorted(meta_graph.signature_def)
             if name not in (_INIT_SIGNATURE, _TRAIN_SIGNATURE)
         }
@@ -101,12 +101,12 @@ def load_saved_model(
         return SavedModel(folder.path, meta_graph, signatures)
 
 
-def _find_model(path: Path, allowed: list[Path]) -> tuple[Folder, Path]:
+def _find_model(path: Path, allowed: PathLike | None) -> tuple[Folder, Path]:
     if not path.is_dir():
         refuse_other_formats(path)
-        folder = Folder(path.parent, *allowed)
+        folder = Folder(path.parent, allowed)
         return folder, folder.locate(path.name)
-    folder = Folder(path, *allowed)
+    folder = Folder(path, allowed)
     for name in SAVED_MODEL_FILES:
         if (path / name).is_symlink() or (path / name).exists():
             return folder, folder.locate(name)
@@ -179,7 +179,8 @@ def _variables(meta_graph: Any, collection: str) -> list[Any]:
     return [messages().Variable.FromString(item) for item in packed]
 
 
-def _request(signature: Any, functions: Functions) -> Request:
+def _request(meta_graph: Any, name: str, functions: Functions) -> Request:
+    signature = meta_graph.signature_def[name]
     sides: list[dict[str, tuple[Edge, TensorSpec]]] = [{}, {}]
     lacks = set()
     for side, infos in zip(sides, (signature.inputs, signature.outputs), strict=True):
@@ -192,7 +193,17 @@ def _request(signature: Any, functions: Functions) -> Request:
     defaults = functions.placeholder_defaults({key: edge for key, (edge, _) in inputs.items()})
     for key in inputs.keys() & signature.defaults.keys():
         defaults[key] = functions.decoder.tensor(signature.defaults[key])
-    return Request(inputs, outputs, defaults, frozenset(lacks))
+    calls = [] if signature.outputs else functions.calls_of(_function_of(meta_graph, name))
+    return Request(inputs, outputs, defaults, frozenset(lacks), calls[:1])
+
+
+def _function_of(meta_graph: Any, signature: str) -> str:
+    """A signature with no outputs names no node to run. Only the object graph knows its work."""
+    objects = meta_graph.object_graph_def.nodes
+    found = objects[:1]
+    for name in ("signatures", signature):
+        found = [objects[c.node_id] for f in found for c in f.children if c.local_name == name]
+    return str(found[0].bare_concrete_function.concrete_function_name) if found else ""
 
 
 def _tensors(key: str, info: Any) -> Iterator[tuple[str, tuple[Edge, TensorSpec]]]:

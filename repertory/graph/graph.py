@@ -156,12 +156,13 @@ class Graph(FunctionValue):
 
 Function: TypeAlias = FunctionRef | Graph
 """The value of a `func` attr. Executors see graphs, except where a call was not inlined."""
+_FUNCTIONS = (FunctionValue, FunctionRef)
 
 
 def functions_in(attrs: Attrs) -> Iterator[Function]:
     for value in attrs.values():
         for item in value if type(value) is tuple else (value,):
-            if isinstance(item, FunctionValue | FunctionRef):
+            if isinstance(item, _FUNCTIONS):
                 yield item  # type: ignore[misc]
 
 
@@ -173,4 +174,4 @@ def map_functions(attrs: Attrs, change: Any) -> dict[str, Any]:
 def _mapped(value: Any, change: Any) -> Any:
     if type(value) is tuple:
         return tuple([_mapped(item, change) for item in value])
-    return change(value) if isinstance(value, FunctionValue | FunctionRef) else value
+    return change(value) if isinstance(value, _FUNCTIONS) else value

@@ -120,6 +120,12 @@ def test_each_load_has_its_own_variables(runtime):
     assert totals == [4, 7, 4]
 
 
+def test_a_signature_without_outputs_still_does_its_work(runtime):
+    model = signatures("tf2_state")
+    assert runtime.run(model["reset"]) == {}
+    assert runtime.run(model["accumulate"], 1)["total"] == 3
+
+
 def test_a_failed_call_changes_no_variable(runtime):
     accumulate = signatures("tf2_state")["accumulate"]
     with pytest.raises(rp.errors.InvalidArgumentError):

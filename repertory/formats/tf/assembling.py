@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Request(NamedTuple):
     outputs: Tensors
     defaults: Mapping[str, Array] = {}
     lacks: frozenset[str] = frozenset()
+    targets: Sequence[str] = ()
 
 
 @contextlib.contextmanager
@@ -67,7 +68,7 @@ def assemble(
         signature = signatures[name] = ModelSignature(name, inputs, outputs, request.defaults)
         try:
             edges = [edge for edge, _ in request.outputs.values()]
-            body = functions.cut(name, list(request.inputs.values()), edges)
+            body = functions.cut(name, list(request.inputs.values()), edges, request.targets)
             if lacks := functions.unsupported(body.nodes.values()) | request.lacks:
                 signature.lack(lacks)
             else:

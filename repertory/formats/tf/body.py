@@ -22,6 +22,7 @@ _OWN_OUTPUTS = {
     "Switch RefSwitch": "output_false: T, output_true: T",
     "Merge RefMerge": "output: T, value_index: int32",
     "Enter RefEnter Exit RefExit NextIteration RefNextIteration": "output: T",
+    "_SwitchN": "outputs: num_outs*T",
     "LoopCond": "output: bool",
     "RestoreV2": "tensors: *dtypes",
     "TensorArrayV3": "handle: resource, flow: float",
@@ -170,6 +171,7 @@ class Source:
     def closure(self, roots: Iterable[str], fed: Mapping[Edge, Edge]) -> dict[str, RawNode]:
         fed_nodes = {edge.node for edge in fed}
         found: dict[str, RawNode] = {}
+        needs: dict[str, list[str]] = {}
         pending = list(roots)
         while pending:
             if (name := pending.pop()) in found:
@@ -184,27 +186,31 @@ class Source:
                 producers = [*(edge.node for edge in node.inputs if edge not in fed), *waits]
                 inputs = tuple([fed.get(edge, edge) for edge in node.inputs])
                 node = node._replace(inputs=inputs, waits=waits)
-            found[name] = node
+            found[name], needs[name] = node, producers
             pending += producers
-        return {node.name: node for node in self._in_order(found)}
+        for name, node in found.items():
+            if node.op in ("Merge", "RefMerge"):  # The edge that closes a loop sets no order.
+                needs[name] = [n for n in needs[name] if not found[n].op.endswith("NextIteration")]
+        return {name: found[name] for name in self._in_order(needs)}
 
-    def _in_order(self, pending: dict[str, RawNode]) -> Iterator[RawNode]:
+    def _in_order(self, pending: dict[str, list[str]]) -> Iterator[str]:
+        """`pending` has each node's producers."""
+        unplaced = pending.keys()
         for root in sorted(pending, key=self._rank.__getitem__):
             breathe()
-            path = {root: iter(pending[root].producers())} if root in pending else {}
+            if root in pending and unplaced.isdisjoint(pending[root]):  # Most files are in order.
+                del pending[root]
+                yield root
+                continue
+            path = {root: iter(pending[root])} if root in pending else {}
             while path:
                 name = next(reversed(path))
                 for producer in path[name]:
-                    if producer not in pending or _closes_loop(pending[producer], pending[name]):
-                        continue
                     if producer in path:
                         raise CycleError(f"Node {producer!r} depends on itself")
-                    path[producer] = iter(pending[producer].producers())
-                    break
+                    if producer in pending:
+                        path[producer] = iter(pending[producer])
+                        break
                 else:
-                    path.popitem()
-                    yield pending.pop(name)
-
-
-def _closes_loop(producer: RawNode, consumer: RawNode) -> bool:
-    return producer.op.endswith("NextIteration") and consumer.op in ("Merge", "RefMerge")
+                    del path[name], pending[name]
+                    yield name

@@ -35,6 +35,35 @@ def rewrite_conditionals(body: Body, define: Define) -> Body:
         return rewriter.rewrite(_has_effects)
 
 
+def rewrite_many_way_switches(body: Body) -> Body:
+    """Make each a chain of Switches. As in a Case, the last output takes any other index."""
+    if not body.has({"_SwitchN"}):
+        return body
+    nodes: list[RawNode] = []
+    moved: dict[Edge, Edge] = {}
+    for old in body.nodes.values():
+        node = old._replace(inputs=tuple(moved.get(edge, edge) for edge in old.inputs))
+        if node.op != "_SwitchN":
+            nodes.append(node)
+            continue
+        data, index = node.inputs
+        last, attrs = len(node.outputs()) - 1, {"T": node.attrs["T"]}
+        nodes.append(node._replace(op="Identity", inputs=(data,), attrs=attrs))
+        rest = Edge(node.name)
+        for slot in range(last):
+            test = f"{index.node}#{index.slot}is{slot}"  # Switches on one index share their tests.
+            nodes += [
+                number := constant(f"{test}#number", slot, INT32),
+                RawNode(test, "Equal", (index, Edge(number.name)), {"T": INT32}),
+            ]
+            moved[Edge(node.name, slot)] = Edge(name := f"{node.name}#switch{slot}", 1)
+            nodes.append(RawNode(name, "Switch", (rest, Edge(test)), attrs))
+            rest = Edge(name)
+        moved[Edge(node.name, last)] = rest
+    outputs = tuple(moved.get(edge, edge) for edge in body.outputs)
+    return body._replace(outputs=outputs).with_nodes(nodes)
+
+
 def _has_effects(node: RawNode) -> bool:
     return node.op in CALLS | {"While"} or (node.op in OPS and OPS[node.op].kind.stateful)
 

@@ -60,10 +60,11 @@ _BY_CONTENT = {
 class Folder:
     """A model's folder. Whatever it names has to lie in there, once links are followed."""
 
-    def __init__(self, path: Path, *also_allowed: Path) -> None:
+    def __init__(self, path: Path, allow_links_to: PathLike | None = None) -> None:
         self.path = path.absolute()
-        allowed = [root.resolve() for root in (path, *also_allowed)]
-        self._allowed = allowed + _hub_blobs(allowed[0])
+        self._allowed = [real := path.resolve(), *_hub_blobs(real)]
+        if allow_links_to:
+            self._allowed.append(as_path(allow_links_to).resolve())
 
     def open(self, name: PathLike) -> BinaryIO:
         return open_file(self.locate(name))

@@ -11,6 +11,7 @@ from repertory.errors import InvalidArgumentError, NotFoundError
 from repertory.formats.tf import bfloat16, custom_gradients
 from repertory.formats.tf.body import (
     ARGUMENT,
+    CALLS,
     Body,
     RawNode,
     Source,
@@ -18,7 +19,7 @@ from repertory.formats.tf.body import (
     parse_edge,
     signature_of,
 )
-from repertory.formats.tf.conditionals import rewrite_conditionals
+from repertory.formats.tf.conditionals import rewrite_conditionals, rewrite_many_way_switches
 from repertory.formats.tf.decoding import Decoder, Unsupported, decode_dtype, decode_shape
 from repertory.formats.tf.loops import rewrite_loops
 from repertory.formats.tf.references import rewrite_references
@@ -32,6 +33,7 @@ from repertory.graph.tensors import INT32, Array, DType, Shape, TensorSpec
 from repertory.mailbox.breathing import breathe
 
 BRANCHING = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
 _SCALARS_WERE_UNKNOWN = 21  # Up to this version of the format, or with none, [] meant any shape.
 _ONCE_BATCHED = """
     Cholesky FFT FFT2D FFT3D IFFT IFFT2D IFFT3D MatrixBandPart MatrixDeterminant MatrixDiag
@@ -93,6 +95,13 @@ class Functions(Mapping[str, RawNode]):
     def op_in_file(self, name: str) -> str:
         return str(self._protos[name].op)
 
+    def calls_of(self, function: str) -> list[str]:
+        """The top-level nodes that call it."""
+        calls = (self[name] for name, op, _ in self.outline() if op in CALLS)
+        return [
+            node.name for node in calls if node.op in CALLS and node.attrs["f"].name == function
+        ]
+
     def noted_shape(self, edge: Edge) -> Shape:
         for attr in self._protos[edge.node].attr:
             if attr.key == "_output_shapes" and edge.slot < len(attr.value.list.shape):
@@ -144,7 +153,8 @@ class Functions(Mapping[str, RawNode]):
         return {op for op in ops if not is_supported(op)}
 
     def _rewritten(self, body: Body) -> Body:
-        body = bfloat16.round_results(rewrite_tensor_arrays(rewrite_references(body)))
+        body = rewrite_references(rewrite_many_way_switches(body))
+        body = bfloat16.round_results(rewrite_tensor_arrays(body))
         body = rewrite_conditionals(rewrite_loops(body, self.define), self.define)
         if body.has(BRANCHING):
             body = body.with_nodes([_decided(node, body) for node in body.nodes.values()])
@@ -251,7 +261,7 @@ class Functions(Mapping[str, RawNode]):
         results = tuple(edge for name in outputs for edge in edges(returned[name]))
         body = self._gradients.attach(Body(function.name, arguments, nodes, results))
         targets = [pair.value for pair in definition.control_ret]
-        if not body.has({"Switch", "RefSwitch"}):  # Older functions do not list their effects.
+        if not body.has(_SWITCHES):  # Older functions do not list their effects.
             targets += [name for name in protos if _writes_or_checks(nodes[name].op)]
         return body._replace(targets=tuple(targets)).with_nodes(body.nodes.values())
 
@@ -263,8 +273,8 @@ class Functions(Mapping[str, RawNode]):
 
 
 def _is_forbidden(op: str) -> bool:
-    """Our own ops, which can run Python or reach other devices. `_Fused` ones are TensorFlow's."""
-    is_ours = op[:1] == "_" and not op.startswith("_Fused")
+    """Our own ops, which can run Python or reach other devices."""
+    is_ours = op[:1] == "_" and not op.startswith(("_Fused", "_SwitchN"))
     return is_ours or op == "RemoteCall" or (op in OPS and OPS[op].kind.blocking)
 
 

@@ -125,7 +125,12 @@ message Values { repeated Structure values = 1; }
 message Structure { Nothing none_value = 1; Values list_value = 51; Values tuple_value = 52; }
 message ConcreteFunction { repeated int32 bound_inputs = 2; Structure output_signature = 4; }
 message Captured { string name = 1; string concrete_function = 2; }
-message Object { Captured captured_tensor = 12; }
+message Child { int32 node_id = 1; string local_name = 2; }
+message BareFunction { string concrete_function_name = 1; }
+message Object {
+  repeated Child children = 1; BareFunction bare_concrete_function = 8;
+  Captured captured_tensor = 12;
+}
 message ObjectGraph {
   repeated Object nodes = 1; map<string, ConcreteFunction> concrete_functions = 2;
 }

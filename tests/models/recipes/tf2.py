@@ -4,8 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from tests.models.recipes.recording import floats, record_saved_model, serving, strings
+from tests.models.recipes.recording import (
+    floats,
+    record_frozen,
+    record_saved_model,
+    serving,
+    strings,
+)
 
 
 def signature(function, **inputs):
@@ -109,12 +116,37 @@ def tf2_state(case):
         m.seen.insert(words, tf.range(tf.size(words, tf.int64)))
         return {"before": before, "size": m.seen.size()}
 
+    def reset():
+        m.total.assign(0.0)
+        return {}
+
     signatures = {f.__name__: signature(f, n=(tf.int32,)) for f in (accumulate, power, either)}
     signatures["remember"] = signature(remember, words=(tf.string, None))
+    signatures["reset"] = signature(reset)
     tf.saved_model.save(m, str(case / "model"), signatures)
     calls = [(name, {"n": np.int32(n)}) for n in (3, 0, 2) for name in list(signatures)[:3]]
     calls += [("remember", {"words": strings("new", "saved")})] * 2
     record_saved_model(case, calls)
+
+
+def frozen_cases(case):
+    """Freezing lowers a Case to many-way switches, here nested and in a loop."""
+
+    def choose(i, x):
+        def inner():
+            return tf.switch_case(i // 2, [lambda: x + 1, lambda: x * x])
+
+        return tf.switch_case(i, [lambda: -x, inner, lambda: tf.ones(2), inner])
+
+    def forward(i, x):
+        _, y = tf.while_loop(lambda k, _: k < i, lambda k, y: (k + 1, choose(k, y)), (0, x))
+        return choose(i, x), y
+
+    traced = signature(forward, i=(tf.int32,), x=(tf.float32, 2)).get_concrete_function()
+    graph = convert_variables_to_constants_v2(traced).graph.as_graph_def()
+    assert any(node.op == "_SwitchN" for node in graph.node)
+    calls = [{"i:0": np.int32(i), "x:0": floats(2)} for i in range(-1, 6)]
+    record_frozen(case, graph, "model.pb", ["Identity:0", "Identity_1:0"], calls)
 
 
 def tf2_dense_table(case):
