@@ -89,6 +89,15 @@ def test_searching_a_table(runtime, count, side):
             assert ops[-1] == "_Native"
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_numbers_may_lie_half_an_element_apart(runtime, dtype):
+    x = RNG.standard_normal((10_000, 3)).astype(np.finfo(dtype).dtype)[:, 1:].view(dtype)
+    function = rp.function(lambda x: x + x + x)
+    for _ in range(2):  # The second call would find a version for this layout.
+        np.testing.assert_array_equal(run_compiled(runtime, function, x)[0], x + x + x)
+        compiler.join()
+
+
 def test_no_call_waits_for_the_compiler(runtime):
     function, x = rp.function(lambda x: x * x + 1), np.arange(100.0)
     may_go_on = threading.Event()

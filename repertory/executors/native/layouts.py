@@ -27,6 +27,8 @@ class Layout(NamedTuple):
         """None for an array that is better copied, or that needs neither."""
         if not is_awkward(array) or not array.flags.aligned or not array.dtype.isnative:
             return None
+        if any(stride % array.itemsize for stride in array.strides):
+            return None  # NumPy aligns a complex number only as it does its parts.
         return cls(array.dtype, array.shape, tuple([n // array.itemsize for n in array.strides]))
 
     def _reaches(self) -> list[int]:
