@@ -3,6 +3,7 @@
 import gc
 import os
 import platform
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -142,6 +144,28 @@ def test_the_child_of_a_fork_has_its_own_helpers(threaded):
             had = pool.helper_count() + recycling.kept_bytes()
             is_right = np.array_equal(run(threaded, LARGE)[0], LARGE * LARGE - LARGE)
             os._exit(0 if is_right and (had, pool.helper_count()) == (0, 2) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_child_of_a_fork_in_mid_compile_can_compile():
+    is_inside = threading.Event()
+
+    def call_llvm_slowly():
+        with llvm.ffi.lib._lock:
+            is_inside.set()
+            time.sleep(0.1)
+
+    compiler.submit(call_llvm_slowly)
+    assert is_inside.wait(60)
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            compiler.submit(lambda: os._exit(llvm.create_context().close() or 0))
+            compiler.join()
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

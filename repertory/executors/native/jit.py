@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import weakref
 from typing import Any
 
@@ -11,6 +12,14 @@ import llvmlite.binding as llvm
 from repertory.executors.compiler_thread import compiler
 from repertory.executors.native.modules import Module
 from repertory.executors.native.target import Target
+
+# A child that was forked in the middle of a call to LLVM would wait for that call for ever.
+_llvm_lock = llvm.ffi.lib._lock
+os.register_at_fork(
+    before=_llvm_lock.__enter__,
+    after_in_parent=_llvm_lock.__exit__,
+    after_in_child=_llvm_lock.__exit__,
+)
 
 
 class Library:
