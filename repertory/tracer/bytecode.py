@@ -12,10 +12,12 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 CALLED = "()"
+ATTRIBUTE_FUNCTIONS = frozenset({"getattr", "hasattr"})
 
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_CALLS = ("PRECALL", "CALL")
 _OFFSET = operator.attrgetter("offset")
 _ADDS_TO_A_LOG = ("append", "add", "extend", "appendleft")
 
@@ -73,6 +75,8 @@ def reads_of(code: CodeType) -> Reads:
                 if name in _LOADS_GLOBAL or (name in _LOADS_CELL and argument in cells):
                     steps = tuple(_steps(instructions, position + 1))
                     chains.append(Chain(name in _LOADS_GLOBAL, argument, steps, is_tally))
+                    if argument in ATTRIBUTE_FUNCTIONS:
+                        attributes[False].add(_name_asked_for(instructions, position) or "__dict__")
                 elif name in (*_LOADS_ATTRIBUTE, "LOAD_SUPER_ATTR", "IMPORT_FROM"):
                     attributes[is_tally].add(argument)
                 elif name == "IMPORT_NAME":
@@ -104,15 +108,18 @@ def rebound_names(code: CodeType) -> set[str]:
 
 
 def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
-    """A copy that adds `CALLED` to the name of a global where it calls one of `callees` through
-    it: in `int(x)` and `np.int8(x)`, but not in `x.astype(int)`."""
+    """A copy that adds `CALLED` to the name of a global where it calls one of `callees`, or a
+    class's function, through it: in `int(x)`, `np.int8(x)` and `Model.f(x)`, but not in
+    `x.astype(int)`."""
     names, changed = list(code.co_names), bytearray(code.co_code)
     instructions = _instructions(code)
     calls = {_start(i) for i in instructions if i.opname.startswith("CALL")} - {None}
     for load, following in itertools.pairwise(instructions):
         if load.opname != "LOAD_GLOBAL" or _start(load) not in calls or load.arg is None:
             continue
-        if (following if following.opname in _LOADS_ATTRIBUTE else load).argval in callees:
+        is_member = following.opname in _LOADS_ATTRIBUTE
+        may_be_class = is_member and load.argval.lstrip("_")[:1].isupper()
+        if may_be_class or (following if is_member else load).argval in callees:
             marked = load.argval + CALLED
             names += [marked] * (marked not in names)
             if (operand := names.index(marked) << 1 | load.arg & 1) < 256:
@@ -167,7 +174,22 @@ def _with_nested(
             yield from _with_nested(constant, cells.intersection(constant.co_freevars))
 
 
+def _ends_call_of(callee: dis.Instruction, instruction: dis.Instruction) -> bool:
+    return instruction.opname in _CALLS and _start(callee) in {_start(instruction)} - {None}
+
+
+def _name_asked_for(instructions: Sequence[dis.Instruction], position: int) -> str | None:
+    """The name in a plain `getattr(a.b, "name", default)`, whose function is loaded here."""
+    callee, *rest = instructions[position : position + 10]
+    rest = list(itertools.dropwhile(lambda i: i.opname in _LOADS_ATTRIBUTE, rest[1:]))
+    if len(rest) < 3 or rest[0].opname != "LOAD_CONST" or type(rest[0].argval) is not str:
+        return None
+    has_default = rest[1].opname.startswith("LOAD_") and rest[1].opname not in _LOADS_ATTRIBUTE
+    return rest[0].argval if _ends_call_of(callee, rest[1 + has_default]) else None
+
+
 def _steps(instructions: Sequence[dis.Instruction], position: int) -> Iterator[Step]:
+    before = instructions[position - 2]
     while position + 1 < len(instructions):
         this, following = instructions[position : position + 2]
         if this.opname in _LOADS_ATTRIBUTE:
@@ -179,6 +201,8 @@ def _steps(instructions: Sequence[dis.Instruction], position: int) -> Iterator[S
             yield Step(True, this.argval)
             position += 2
         else:
+            if before.argval == "len" and _ends_call_of(before, this):
+                yield Step(False, "__len__")
             return
 
 

@@ -23,7 +23,7 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph import trees
 from repertory.tracer.array import TracedArray
-from repertory.tracer.bytecode import Chain, reads_of
+from repertory.tracer.bytecode import ATTRIBUTE_FUNCTIONS, Chain, reads_of
 from repertory.tracer.guards import MAX_CHECKED_ITEMS, Found, Guards, is_plain
 from repertory.tracer.reflection import (
     MISSING,
@@ -45,8 +45,8 @@ _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, types.MappingProxyType)
 _DATA = (*_SEQUENCES, *_MAPPINGS, set, frozenset, np.ndarray)
 _INERT = (np.ufunc, type(np.sum), types.CodeType, types.MemberDescriptorType)
-_LAYOUT = ("shape", "dtype", "ndim", "size")
-_READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__"}
+_LAYOUT = ("shape", "dtype", "ndim", "size", "__len__")
+_READS_ANY_ATTRIBUTE = {*ATTRIBUTE_FUNCTIONS, "vars", "__dict__", "__getattribute__"}
 _READS_ANY_ATTRIBUTE |= {"asdict", "astuple", "attrgetter", "methodcaller"}
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__"})
 _NEVER_CALLED = frozenset({"__repr__", "__del__", "__init_subclass__", "__annotate_func__"})
@@ -278,7 +278,7 @@ class Captures:
         self._attributes |= reads.attributes
         self._tallied |= reads.tallied
         self.compared_by_identity |= reads.compared_by_identity
-        self.names |= reads.attributes | {chain.name for chain in reads.chains}
+        self.names |= reads.attributes | {c.name for c in reads.chains} - ATTRIBUTE_FUNCTIONS
         self.globals |= {chain.name for chain in reads.chains if chain.is_global}
         for name in reads.imports:
             for module in modules_meant_by(name, function.__globals__):
@@ -381,11 +381,12 @@ class Captures:
         """A new attribute might hide one of the class, or be one that the code looks for."""
         found = watched.found
         reads_any, value = bool(self.names & _READS_ANY_ATTRIBUTE), found.value
-        for name, is_set in slots_of(value).items() if reads_any else ():
+        may_ask = reads_any or bool(self.globals & ATTRIBUTE_FUNCTIONS)
+        for name, is_set in slots_of(value).items() if may_ask else ():
             if not is_set:
                 name = self.guards.source.constant(name)
                 self.guards.fail_if(f"hasattr({found.code}, {name})", found.path)
-        is_bare_function = type(value) is types.FunctionType and not (vars(value) or reads_any)
+        is_bare_function = type(value) is types.FunctionType and not (vars(value) or may_ask)
         if is_bare_function or not hasattr(value, "__dict__"):
             return
         namespace = self._namespace(watched)

@@ -12,6 +12,7 @@ import abc
 import builtins
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Set
 from typing import Any
@@ -190,6 +191,8 @@ def _for_calling(value: Any) -> Any:
     """These have to stay themselves wherever they are not called, as many are also types."""
     if value is np:
         return _Namespace(np, _for_calling)
+    if isinstance(value, type) and not is_library_class(value):
+        return _Namespace(value)
     if type(value) in (type, types.BuiltinFunctionType):
         if value in _INSPECTORS:
             return _INSPECTORS[value]
@@ -204,8 +207,16 @@ def _type(*args: Any, **kwargs: Any) -> Any:
     return args[0].__class__ if is_traced(args[0]) else type(original(args[0]))
 
 
+def _super(*args: Any) -> Any:
+    if not args:
+        frame = sys._getframe(1)
+        args = (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+    return _Namespace(super(*args))
+
+
 _INSPECTORS: dict[Any, Any] = {
     type: _type,
+    super: _super,
     hasattr: lambda x, name: hasattr(x.__class__ if is_traced(x) else x, name),
     isinstance: lambda x, kinds: (
         issubclass(x.__class__, kinds) if is_traced(x) else isinstance(x, kinds)
@@ -223,7 +234,7 @@ def would_notice_stand_ins(global_names: Set[str], names: Set[str]) -> bool:
 
 
 class _Namespace:
-    """A live view of a module, or of a library's object."""
+    """A live view of a module, a class, or a library's object."""
 
     def __init__(self, real: Any, widen: Callable[[Any], Any] = widened) -> None:
         object.__setattr__(self, "real", real)

@@ -158,3 +158,55 @@ def test_where_a_temporary_array_lies_in_memory_makes_no_difference():
 
     concrete, _ = rp.function(function).resolve((X,), {})
     assert [node.op for f in concrete.library for node in f.nodes].count("Const") == 1
+
+
+def test_large_arrays_whose_values_are_not_read_need_no_check(run):
+    box, sets = Box(), [np.zeros(10**6)]
+    box.data = sets[0]
+
+    def function(x):
+        return x * getattr(box, "shift", 2) * hasattr(box, "gain") / len(sets[0])
+
+    follows(
+        run,
+        function,
+        lambda: setattr(box, "shift", 3),
+        lambda: sets.insert(0, box.data[1:]),
+        lambda: delattr(box, "gain"),
+    )
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda box, end: getattr(box, f"ga{end}"),
+        lambda box, end: getattr(box, "ga" + end),
+        lambda box, end: getattr(box, "GAIN".lower()),
+        lambda box, end: getattr({"a": box}.get("a"), "gain" if end else ""),
+    ],
+)
+def test_an_attribute_whose_name_is_worked_out(run, read):
+    box = Box()
+    follows(run, lambda x: x * read(box, "in"), lambda: setattr(box, "gain", 2.0))
+
+
+class Pairs:
+    @staticmethod
+    def make(x):
+        return np.array([x[0], 1.0])
+
+    @classmethod
+    def twice(cls, x):
+        return np.array([x[1], x[1]])
+
+    def __call__(self, x):
+        return np.array([x[2], 2.0])
+
+
+class MorePairs(Pairs):
+    def __call__(self, x):
+        return super().__call__(x) + Pairs.make(x) + Pairs.twice(x) + Pairs.__call__(self, x)
+
+
+def test_helpers_called_through_a_class_or_super(run):
+    check(run, MorePairs(), X)
