@@ -163,9 +163,9 @@ def _rearranged(a: Like, axis: Any, arrange: Callable[[Any], Any]) -> Any:
 @rule("repeat")
 def repeat(a: Like, repeats: Any, axis: Any = None) -> Any:
     counts = np.asarray(repeats)
-    x = traced(a)
-    if counts.ndim or counts < 0 or axis is None or not x.ndim:
-        return _rearranged(np.atleast_1d(x), axis, lambda places: np.repeat(places, counts))
+    x, axis = (np.ravel(traced(a)), 0) if axis is None else (np.atleast_1d(traced(a)), axis)
+    if counts.ndim or counts < 0:
+        return _rearranged(x, axis, lambda places: np.repeat(places, counts))
     axis = one_axis(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     copies = spread(np.expand_dims(x, axis + 1), (*before, size, int(counts), *after))
