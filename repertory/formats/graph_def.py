@@ -16,7 +16,7 @@ from repertory.errors import (
     UnimplementedError,
 )
 from repertory.formats.tf.assembling import Request, assemble, loading
-from repertory.formats.tf.body import Source, parse_edge
+from repertory.formats.tf.body import RawNode, Source, parse_edge
 from repertory.formats.tf.folder import Folder, PathLike, as_path, is_saved_model, read_message
 from repertory.formats.tf.functions import Functions
 from repertory.formats.tf.initializing import FROM_TEXT_FILE, Initializer
@@ -74,13 +74,7 @@ def load_graph_def(
             fed = _placeholders(functions, needed)
         _refuse_variables(file, [name for name, node in needed.items() if node.op in _VARIABLES])
         folder = Folder(file.parent, allow_links_to)
-        tables = {name for name, node in needed.items() if is_handle(node.op)}
-        if tables:
-            fills = [
-                name
-                for name, op, producers in functions.outline()
-                if op in _TABLE_INITIALIZERS and producers[0] in tables and name not in needed
-            ]
+        if fills := _table_initializers(functions, needed):
             Initializer(functions, resources, folder, files).run("init", fills, {})
         request = Request(
             {key: (edge, _spec(functions, edge, is_input=True)) for key, edge in fed.items()},
@@ -91,6 +85,17 @@ def load_graph_def(
         if signature.problem and not signature.unsupported_ops:
             raise signature.problem
         return signature
+
+
+def _table_initializers(functions: Functions, needed: Mapping[str, RawNode]) -> list[str]:
+    """Those to run while loading. One that the outputs need runs in each call, if it can."""
+    tables = {name for name, node in needed.items() if is_handle(node.op)}
+    return [
+        name
+        for name, op, producers in (functions.outline() if tables else ())
+        if op in _TABLE_INITIALIZERS and producers[0] in tables
+        if op in FROM_TEXT_FILE or name not in needed
+    ]
 
 
 def _placeholders(functions: Functions, needed: Iterable[str]) -> dict[str, Edge]:

@@ -150,9 +150,9 @@ def _tag_set(tags: str | Iterable[str]) -> frozenset[str]:
 
 
 def _has_checkpoint(folder: Folder, functions: Functions) -> bool:
-    """A model with no variables may name a saver, and yet come without the files."""
+    """A model with nothing to restore may name a saver, and yet come without the files."""
     index = folder.locate(f"{_CHECKPOINT}.index")
-    return index.exists() or any("Var" in op for _, op, _ in functions.outline())
+    return index.exists() or any("Var" in op or "Mutable" in op for _, op, _ in functions.outline())
 
 
 def _assets(meta_graph: Any) -> dict[str, str]:

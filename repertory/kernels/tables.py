@@ -124,13 +124,14 @@ def _number(keys: Array) -> dict[Any, int]:
 
 
 class TableReference(ResourceHandle):
-    """It knows what its table holds until something is written."""
+    """It knows what its table holds until something is written. A static one has to be filled."""
 
-    __slots__ = ("empty",)
+    __slots__ = ("empty", "is_static")
 
-    def __init__(self, key: str, empty: Table | None = None) -> None:
+    def __init__(self, key: str, empty: Table | None = None, *, is_static: bool = False) -> None:
         super().__init__(key)
         self.empty = empty
+        self.is_static = is_static
 
 
 @register(
@@ -152,7 +153,8 @@ class TableHandle(VarHandle):
 
     def prepare(self, context: BuildContext) -> Callable[[], ResourceHandle]:
         empty = Table.empty(self.key_dtype, self.value_dtype, self.value_shape or ())
-        handle = TableReference(self.shared_name, empty)
+        is_static = "Mutable" not in self.definition.name
+        handle = TableReference(self.shared_name, empty, is_static=is_static)
         return lambda: handle
 
 
@@ -196,7 +198,13 @@ class Find(TableOp):
         return keys.shape + row.shape if row and row.is_static else None
 
     def apply(self, run: RunContext, handle: ResourceHandle, keys: Array, default: Array) -> Array:
-        return self.table(run, handle).find(keys, default)
+        table = self.table(run, handle)
+        if isinstance(handle, TableReference) and handle.is_static and table is handle.empty:
+            raise FailedPreconditionError(
+                "The lookup table is not initialised. Export the model with its table initializer "
+                "(when freezing, name init_all_tables among the outputs)"
+            )
+        return table.find(keys, default)
 
 
 @register("_TableFind", _FIND)

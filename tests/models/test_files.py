@@ -17,7 +17,17 @@ from repertory import errors
 from repertory.formats.tf.functions import Functions
 from repertory.formats.tf.schema import messages
 from tests.models.cases import FIXTURES, Case
-from tests.models.files import INDEX, SHARD, copy_of, editing, fixture, signatures
+from tests.models.files import (
+    INDEX,
+    SHARD,
+    STRING,
+    const,
+    copy_of,
+    editing,
+    fixture,
+    node,
+    signatures,
+)
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
@@ -50,6 +60,26 @@ def test_a_frozen_graph_may_be_named_saved_model(tmp_path):
     graph = rp.load_graph_def(file, "hidden", "p")
     assert graph([[0, 0]])["p"].tolist() == [[0.5, 0.5]]
     with pytest.raises(errors.InvalidArgumentError, match="use load_graph_def"):
+        rp.load_saved_model(tmp_path)
+
+
+def test_a_model_whose_only_state_is_a_table_needs_its_checkpoint(tmp_path):
+    nodes = [
+        node("table", "MutableHashTableV2", key_dtype=STRING, value_dtype=STRING),
+        node("prefix", "Placeholder", dtype=STRING),
+        const("keys", "DT_STRING", 'string_val: ["table-keys", "table-values"]', 2),
+        const("parts", "DT_STRING", "", 2),
+        node(
+            "saved", "RestoreV2", "prefix", "keys", "parts", dtypes=f"list {{ {STRING} {STRING} }}"
+        ),
+        node(
+            "restore", "LookupTableImportV2", "table", "saved", "saved:1", Tin=STRING, Tout=STRING
+        ),
+    ]
+    saver = 'saver_def { filename_tensor_name: "prefix:0" restore_op_name: "restore" }'
+    text = f"meta_graphs {{ graph_def {{ {' '.join(nodes)} }} {saver} }}"
+    (tmp_path / "saved_model.pbtxt").write_text(text)
+    with pytest.raises(errors.NotFoundError, match=r"variables\.index is missing"):
         rp.load_saved_model(tmp_path)
 
 
@@ -250,7 +280,7 @@ def test_a_path_in_a_constant_cannot_be_outside_the_folder(tmp_path):
     (outside := tmp_path / "outside.txt").write_text("private\t1\n")
     with editing(model := copy_of("tf1_text", tmp_path)) as graph:
         del graph.collection_def["saved_model_assets"]
-        for attr in (attr for node in graph.graph_def.node for attr in node.attr):
+        for attr in (attr for item in graph.graph_def.node for attr in item.attr):
             if attr.value.tensor.string_val == [b"words.txt"]:
                 attr.value.tensor.string_val[0] = bytes(outside)
     with pytest.raises(errors.PermissionDeniedError, match="outside the model's folder"):

@@ -191,6 +191,43 @@ def test_a_gradient_through_an_output_whose_rank_only_the_file_knows(tmp_path):
         assert runtime.run(slope, np.float32([3, 4]), np.bool_([0, 1, 1])).tolist() == [6, 8]
 
 
+def lookup_nodes(*waits):
+    return [
+        node("x", "Placeholder", dtype=STRING),
+        node("table", "HashTableV2", key_dtype=STRING, value_dtype="type: DT_INT64"),
+        const("default", "DT_INT64", "int64_val: -1"),
+        node(
+            "y",
+            "LookupTableFindV2",
+            "table",
+            "x",
+            "default",
+            *waits,
+            Tin=STRING,
+            Tout="type: DT_INT64",
+        ),
+    ]
+
+
+@pytest.mark.parametrize("waits", [[], ["^fill"]])
+def test_a_table_is_filled_from_its_file_whether_or_not_a_call_waits(tmp_path, waits):
+    (tmp_path / "words.txt").write_text("a\nb\n")
+    columns = {"key_index": "i: -2", "value_index": "i: -1"}
+    graph = load_nodes(
+        tmp_path,
+        *lookup_nodes(*waits),
+        const("path", "DT_STRING", 'string_val: "words.txt"'),
+        node("fill", "InitializeTableFromTextFileV2", "table", "path", **columns),
+    )
+    assert graph(["b", "z"])["y:0"].tolist() == [1, -1]
+
+
+def test_a_table_that_lost_its_initializer_gives_no_answers(tmp_path):
+    graph = load_nodes(tmp_path, *lookup_nodes())
+    with rp.open_blocking_runtime() as runtime, pytest.raises(errors.FailedPreconditionError):
+        runtime.run(graph, ["a"])
+
+
 def test_a_long_chain_needs_no_recursion(tmp_path):
     chain = [node(f"n{i + 1}", "Neg", f"n{i}", T=FLOAT) for i in reversed(range(1501))]
     graph = load_nodes(tmp_path, *chain, node("n0", "Placeholder", dtype=FLOAT))

@@ -87,6 +87,10 @@ class Functions(Mapping[str, RawNode]):
             self._nodes[name] = _connected(self._decode(proto, {}), inputs, proto.input)
         return self._nodes[name]
 
+    def retire(self, name: str) -> None:
+        """From now on, this node does nothing."""
+        self._nodes[name] = RawNode(name, "NoOp")
+
     def outline(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each top-level node's name, op and producers, without the cost of decoding it."""
         for name, proto in self._protos.items():

@@ -73,6 +73,9 @@ class Initializer:
         body = self._functions.cut(name, feeds, (), [parse_edge(text).node for text in targets])
         args = [as_tensor(os.fsencode(self._folder.path / path)) for path in paths.values()]
         self._run(body, args, "")
+        for node in body.nodes.values():
+            if node.op in FROM_TEXT_FILE:  # A signature may wait for it, but it works only once.
+                self._functions.retire(node.name)
 
     def restore_by_name(self, prefix: str, variables: Iterable[Any]) -> None:
         """Without a saver, a variable's key is its name, or that of what it is a part of."""
