@@ -1,18 +1,33 @@
-"""The modules that most programs never need, and the ops that each one registers."""
+"""The modules that are imported only when needed, and the ops that each one registers."""
 
 ON_FIRST_USE = {
     "_schema": "",
+    "activations": """
+        BiasAdd BiasAddGrad BiasAddV1 Elu EluGrad LeakyRelu LeakyReluGrad LogSoftmax Relu Relu6
+        Relu6Grad ReluGrad Selu SeluGrad Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad
+        Softsign SoftsignGrad SparseSoftmaxCrossEntropyWithLogits _LabelMask
+    """,
     "aliases": """
         ApproxTopK DataFormatDimMap DataFormatVecPermute FakeParam InplaceAdd InplaceSub
         InplaceUpdate ParallelConcat ScatterNdNonAliasingAdd SparseMatMul ToBool XlaDynamicSlice
         XlaDynamicUpdateSlice
     """,
+    "arithmetic": """
+        Abs AccumulateNV2 Add AddN AddV2 Ceil ClipByValue Floor Maximum Minimum Mul Neg Pow RealDiv
+        Rint Round Sign Square SquaredDifference Sub
+    """,
     "audio": "AudioSpectrogram DecodeWav EncodeWav Mfcc",
+    "bitwise": "BitwiseAnd BitwiseOr BitwiseXor Invert LeftShift PopulationCount RightShift",
     "boxes": """
         CombinedNonMaxSuppression NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3
         NonMaxSuppressionV4 NonMaxSuppressionV5 NonMaxSuppressionWithOverlaps
     """,
+    "casts": "Angle Bitcast Cast CheckNumerics CheckNumericsV2 Complex ComplexAbs Conj Imag Real",
     "colours": "AdjustContrastv2 AdjustHue AdjustSaturation HSVToRGB RGBToHSV",
+    "comparisons": """
+        ApproximateEqual Equal Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual LogicalAnd
+        LogicalNot LogicalOr NotEqual Select SelectV2
+    """,
     "convolution": """
         Conv Conv2D Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv2DBackpropInput
         Conv2DBackpropInputV2 Conv3D Conv3DBackpropFilter Conv3DBackpropFilterV2 Conv3DBackpropInput
@@ -23,10 +38,13 @@ ON_FIRST_USE = {
     "counting": "Bincount Bucketize DenseBincount HistogramFixedWidth LowerBound UpperBound",
     "ctc": "CTCBeamSearchDecoder CTCGreedyDecoder",
     "decompositions": "Cholesky Qr SelfAdjointEigV2 Svd _Cholesky _Eigh _Reduced",
+    "diagnostics": "Assert Print PrintV2 Timestamp",
     "diagonals": """
         Diag DiagPart MatrixBandPart MatrixDiag MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3
         MatrixDiagV2 MatrixDiagV3 MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3
     """,
+    "division": "Div DivNoNan FloorDiv FloorMod Mod MulNoNan TruncateDiv TruncateMod Xdivy",
+    "einsum": "Einsum _Einsum",
     "examples": "ParseExample ParseExampleV2 ParseSingleExample",
     "extras": "",
     "fake_quantization": """
@@ -39,10 +57,12 @@ ON_FIRST_USE = {
         FFT FFT2D FFT3D IFFT IFFT2D IFFT3D IRFFT IRFFT2D IRFFT3D RFFT RFFT2D RFFT3D _FitTrailing
         _HalfSpectrumWeights
     """,
+    "filling": "Empty Fill LinSpace OneHot OnesLike Range ZerosLike",
     "fused": """
         BatchNormWithGlobalNormalization FusedPadConv2D FusedResizeAndPadConv2D _FusedBatchNormEx
         _FusedConv2D _FusedDepthwiseConv2dNative _FusedMatMul
     """,
+    "gathering": "Gather GatherNd GatherV2 _GatherGrad",
     "glimpses": "ExtractGlimpseV2",
     "hashing": "Fingerprint StringToHashBucket StringToHashBucketFast StringToHashBucketStrong",
     "image_files": """
@@ -54,6 +74,21 @@ ON_FIRST_USE = {
         ResizeBicubicGrad ResizeBilinear ResizeBilinearGrad ResizeNearestNeighbor
         ResizeNearestNeighborGrad ScaleAndTranslate ScaleAndTranslateGrad _ResizeAreaGrad
     """,
+    "joining": "Concat ConcatOffset ConcatV2 Pack Split SplitV Tile Unpack",
+    "linalg": """
+        Cross LogMatrixDeterminant MatrixDeterminant MatrixInverse MatrixSolve MatrixTriangularSolve
+        _MatrixSolve
+    """,
+    "list_specs": "",
+    "lists": """
+        EmptyTensorList TensorListConcat TensorListConcatLists TensorListConcatV2
+        TensorListElementShape TensorListFromTensor TensorListGather TensorListGetItem
+        TensorListLength TensorListPopBack TensorListPushBack TensorListReserve TensorListResize
+        TensorListScatter TensorListScatterIntoExistingList TensorListScatterV2 TensorListSetItem
+        TensorListSplit TensorListStack _TensorListClear
+    """,
+    "loaded": "_CustomGradient _RoundToBfloat16",
+    "matmul": "BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul",
     "matrix_functions": """
         BandedTriangularSolve Eig Lu MatrixLogarithm MatrixSolveLs MatrixSquareRoot
         TridiagonalMatMul TridiagonalSolve
@@ -62,6 +97,7 @@ ON_FIRST_USE = {
         FusedBatchNorm FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3 FusedBatchNormV2
         FusedBatchNormV3 LRN LRNGrad _NeighbourSum
     """,
+    "numpy_calls": "_Convolve _LogAddExp _NumPy _Put _Require _SmoothUfunc _Ufunc",
     "optimizers": """
         ResourceApplyAdaMax ResourceApplyAdadelta ResourceApplyAdagrad ResourceApplyAdagradV2
         ResourceApplyAdam ResourceApplyAdamWithAmsgrad ResourceApplyCenteredRMSProp
@@ -74,10 +110,12 @@ ON_FIRST_USE = {
         ResourceSparseApplyProximalGradientDescent ResourceSparseApplyRMSProp
     """,
     "optionals": "OptionalFromValue OptionalGetValue OptionalHasValue OptionalNone",
+    "padding": "MirrorPad MirrorPadGrad Pad PadV2",
     "patches": """
         Dilation2D Dilation2DBackpropFilter Dilation2DBackpropInput ExtractImagePatches
         ExtractVolumePatches _DilationChange _SumPatches
     """,
+    "philox": "",
     "pooling": """
         AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad MaxPool MaxPool3D MaxPool3DGrad
         MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPoolGradV2
@@ -89,12 +127,33 @@ ON_FIRST_USE = {
     """,
     "ragged": "RaggedGather RaggedRange RaggedTensorToSparse RaggedTensorToTensor",
     "ragged_variants": "RaggedTensorFromVariant RaggedTensorToVariant",
+    "random": """
+        Multinomial RandomShuffle RandomStandardNormal RandomUniform RandomUniformInt
+        StatelessMultinomial StatelessRandomGetAlg StatelessRandomGetKeyCounter
+        StatelessRandomGetKeyCounterAlg StatelessRandomNormal StatelessRandomNormalV2
+        StatelessRandomUniform StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2
+        StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformV2
+        StatelessShuffle StatelessTruncatedNormal StatelessTruncatedNormalV2 TruncatedNormal
+    """,
     "recurrent": "BlockLSTM BlockLSTMV2 GRUBlockCell LSTMBlockCell",
+    "reductions": """
+        All Any ArgMax ArgMin EuclideanNorm L2Loss Max Mean Min Prod Sum _ArgMax _ArgMin _AxesLast
+        _KeptShape
+    """,
     "regexes": "RegexFullMatch RegexReplace StaticRegexFullMatch StaticRegexReplace",
+    "reordering": """
+        BatchToSpace BatchToSpaceND DepthToSpace Reverse ReverseSequence ReverseV2 Roll SpaceToBatch
+        SpaceToBatchND SpaceToDepth
+    """,
     "resampling": "",
     "sampling": """
         RandomGamma RandomPoisson RandomPoissonV2 RngReadAndSkip StatelessRandomGammaV2
         StatelessRandomGammaV3 StatelessRandomPoisson
+    """,
+    "scans": "Cumprod Cumsum CumulativeLogsumexp _Recurrence",
+    "scattering": """
+        DynamicPartition DynamicStitch ParallelDynamicStitch ScatterNd TensorScatterAdd
+        TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate _DropOverwritten
     """,
     "scientific": """
         BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1
@@ -102,7 +161,26 @@ ON_FIRST_USE = {
         Igammac RandomGammaGrad Spence
     """,
     "scripts": "UnicodeScript",
+    "segments": """
+        SegmentMax SegmentMaxV2 SegmentMean SegmentMin SegmentMinV2 SegmentProd SegmentProdV2
+        SegmentSum SegmentSumV2 SparseSegmentMean SparseSegmentMeanGrad SparseSegmentMeanGradV2
+        SparseSegmentMeanWithNumSegments SparseSegmentSqrtN SparseSegmentSqrtNGrad
+        SparseSegmentSqrtNGradV2 SparseSegmentSqrtNWithNumSegments SparseSegmentSum
+        SparseSegmentSumGrad SparseSegmentSumGradV2 SparseSegmentSumWithNumSegments
+        UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum _SegmentMeanV2
+        _SegmentSqrtN _SegmentSqrtNV2
+    """,
     "sequence_examples": "ParseSequenceExampleV2 ParseSingleSequenceExample",
+    "sets": "ListDiff Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 UnravelIndex Where",
+    "shape_patterns": "_ExpectShapes",
+    "shapes": """
+        BroadcastArgs BroadcastTo ConjugateTranspose Copy CopyHost DebugGradientIdentity
+        DebugIdentity DebugIdentityV2 DeepCopy EnsureShape ExpandDims GuaranteeConst
+        InvertPermutation PlaceholderWithDefault PreventGradient Rank Reshape Shape ShapeN Size
+        Squeeze Transpose
+    """,
+    "slicing": "Slice StridedSlice StridedSliceGrad TensorStridedSliceUpdate",
+    "sorting": "InTopK InTopKV2 NthElement TopK TopKV2 _ArgSort _Pick _Sort _Unpick",
     "sparse": """
         RaggedBincount RaggedFillEmptyRows RaggedFillEmptyRowsGrad SparseBincount SparseConcat
         SparseFillEmptyRows SparseFillEmptyRowsGrad SparseReorder SparseReshape SparseSlice
@@ -118,14 +196,28 @@ ON_FIRST_USE = {
         DenseCountSparseOutput DenseToDenseSetOperation DenseToSparseSetOperation EditDistance
         RaggedCountSparseOutput SetSize SparseCountSparseOutput SparseToSparseSetOperation
     """,
+    "special": "Digamma Erf Erfc Erfinv Lgamma Ndtri NextAfter Polygamma Zeta",
     "strings": """
         AsString DecodeBase64 DecodePaddedRaw DecodeRaw EncodeBase64 ReduceJoin StringJoin
         StringLength StringLower StringStrip StringToNumber StringUpper Substr UnsortedSegmentJoin
     """,
+    "subarrays": "_DynamicSlice _Index _IndexUpdate _Row _SetRow _Slice _SliceUpdate",
     "text_formats": "DecodeCSV DecodeCompressed StringFormat",
     "tokens": """
         StringNGrams StringSplit StringSplitV2 UnicodeDecode UnicodeDecodeWithOffsets UnicodeEncode
         UnicodeTranscode
+    """,
+    "transcendental": """
+        Acos Acosh Asin Asinh Atan Atan2 Atanh Cos Cosh Exp Expm1 Inv InvGrad Log Log1p Reciprocal
+        ReciprocalGrad Rsqrt RsqrtGrad Sigmoid SigmoidGrad Sin Sinh Sqrt SqrtGrad Tan Tanh TanhGrad
+        Xlog1py Xlogy
+    """,
+    "variable_parts": """
+        DisableCopyOnRead ResourceGather ResourceGatherNd ResourceScatterAdd ResourceScatterDiv
+        ResourceScatterMax ResourceScatterMin ResourceScatterMul ResourceScatterNdAdd
+        ResourceScatterNdMax ResourceScatterNdMin ResourceScatterNdSub ResourceScatterNdUpdate
+        ResourceScatterSub ResourceScatterUpdate ResourceStridedSliceAssign VarIsInitializedOp
+        VariableShape
     """,
     "warping": "ImageProjectiveTransformV2 ImageProjectiveTransformV3 _ProjectedPixels",
     "window_maxima": "",

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import select
 import socket
 import ssl
 import struct
 import sys
-import weakref
 from collections.abc import Callable
 from time import perf_counter
-from typing import TypeVar
 
 from repertory.errors import Error, InternalError, UnavailableError
 from repertory.mailbox.loop import Loop, logger
 from repertory.mailbox.wire import MAX_FRAME_BYTES, PREAMBLE, Decoder
 from repertory.mailbox.wire_spin import Spinner
-from repertory.mailbox.wire_watch import watch
+from repertory.mailbox.wire_watch import close_in_forks, watch
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TLS_RECORD_BYTES = 16 << 10
@@ -25,28 +22,9 @@ _BATCH = 32  # Small enough that the peer works on one batch while we make the n
 _LINGER_SECONDS = 0.001
 _TCP_INFO = struct.Struct("3xB20xI")  # Linux's count of unanswered probes, and of such segments.
 
-Socket = TypeVar("Socket", bound=socket.socket)
-_unshared: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
 
 class HangUp(UnavailableError):
     """The connection was ended from the other side."""
-
-
-def close_in_forks(sock: Socket) -> Socket:
-    """A peer learns of our death when the socket closes, so no forked child may keep it open."""
-    _unshared.add(sock)
-    return sock
-
-
-def _close_unshared() -> None:
-    # The number stays taken, so that closing the object later cannot hit some other file.
-    for sock in [sock for sock in _unshared if sock.fileno() >= 0]:
-        with open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
-
-
-os.register_at_fork(after_in_child=_close_unshared)
 
 
 class Stream:

@@ -1,13 +1,35 @@
-"""Calls back when a descriptor is ready, at the least cost that each event loop allows."""
+"""Descriptors: hearing cheaply that one is ready, and keeping sockets from forked children."""
 
 from __future__ import annotations
 
 import abc
 import asyncio
+import os
+import socket
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from repertory.mailbox.loop import Loop, Task, run_logged
+
+Socket = TypeVar("Socket", bound=socket.socket)
+_unshared: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def close_in_forks(sock: Socket) -> Socket:
+    """A peer learns of our death when the socket closes, so no forked child may keep it open."""
+    _unshared.add(sock)
+    return sock
+
+
+def _close_unshared() -> None:
+    # The number stays taken, so that closing the object later cannot hit some other file.
+    for sock in [sock for sock in _unshared if sock.fileno() >= 0]:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_close_unshared)
 
 
 class Watch(abc.ABC):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -48,6 +49,18 @@ def hold(path):
     finally:
         _note(path, "left")
     return np.int64(1)
+
+
+@rp.kernel
+def maybe(action, argument):
+    """It is quick until it is asked to do something."""
+    actions = {"hold": hold, "crash": crash, "fill": np.ones, "divide": lambda n: 1 / n}
+    return actions[action](argument) if action else np.uint64(threading.get_ident())
+
+
+@rp.kernel
+def twice(x):
+    return x + x, x
 
 
 @rp.kernel

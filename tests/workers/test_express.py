@@ -1,8 +1,11 @@
-"""Small calls that skip the router's mailbox are still bounded, counted and settled once."""
+"""Calls that skip the router's mailbox are still bounded, counted and settled once."""
 
 import asyncio
+import contextlib
 import os
 import signal
+import threading
+import time
 
 import anyio
 import numpy as np
@@ -15,7 +18,7 @@ from repertory.mailbox.wire_spin import Spinner
 from tests.loops import on_both_loops, until
 from tests.probes import FLOAT, X
 from tests.workers.leaks import nothing_leaks, until_quiet
-from tests.workers.remote import instantiate, open_checked, status
+from tests.workers.remote import WORKER, instantiate, open_checked, status
 
 
 async def warm_handle(runtime):
@@ -105,6 +108,50 @@ def test_a_raw_cancel_at_any_moment_loses_nothing():
                     assert tasks[n].cancelled() or np.array_equal(outcome, 2 * (X + n))
 
     asyncio.run(main())
+
+
+@on_both_loops
+async def test_a_manager_cancels_them_from_any_thread_and_keeps_none():
+    async with open_checked(workers=1) as runtime:
+        handle, manager, outcomes = await warm_handle(runtime), rp.CancellationManager(), []
+        assert np.array_equal(await runtime.run(handle, X, cancellation_manager=manager), 2 * X)
+        assert not manager._callbacks
+        pid = await pause(runtime)
+        async with anyio.create_task_group() as tasks:
+            call = runtime.run(handle, X, cancellation_manager=manager)
+            tasks.start_soon(note_outcome, outcomes, call)
+            await until(lambda: tickets(runtime))
+            threading.Thread(target=manager.start_cancel).start()
+        assert outcomes == ["CANCELLED"] and runtime.statistics().calls_in_flight == 1
+        os.kill(pid, signal.SIGCONT)
+
+
+@on_both_loops
+async def test_a_write_counts_only_if_its_await_returns():
+    count, returned = rp.Variable(0), []
+    step = rp.function(lambda: count.assign_add(1))
+
+    async def attempt(runtime):
+        returned.append(await runtime.run(step, target=WORKER))
+
+    async with open_checked(workers=1) as runtime:
+        await attempt(runtime)
+        for number in range(64):
+            # A profiled call goes through the router.
+            with runtime.profile() if number % 16 < 8 else contextlib.nullcontext():
+                async with anyio.create_task_group() as group:
+                    if is_asyncio := anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+                        task = asyncio.create_task(attempt(runtime))
+                    else:
+                        group.start_soon(attempt, runtime)
+                    for _ in range(number % 8):
+                        time.sleep(0.001)  # So that the result and the cancel arrive together.
+                        await anyio.lowlevel.checkpoint()
+                    task.cancel() if is_asyncio else group.cancel_scope.cancel()
+            if is_asyncio:
+                await asyncio.wait([task])
+            await until_quiet(runtime, handles=None)
+        assert await runtime.read(count) == len(returned)
 
 
 @pytest.mark.parametrize(("answer", "spins"), [(True, 1000), (False, 10)])

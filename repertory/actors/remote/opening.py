@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repertory import device_names
-from repertory.actors.remote.link import Connector, WorkerLink
+from repertory.actors.remote.child import Launch
 from repertory.actors.remote.options import WorkerOptions
-from repertory.actors.remote.process import ProcessConnector
-from repertory.actors.remote.tcp import TcpConnector
 from repertory.actors.router import Router
-from repertory.errors import InvalidArgumentError
-from repertory.mailbox import wire_tls
+from repertory.errors import InvalidArgumentError, UnavailableError
 from repertory.mailbox.call import Call, gather
 from repertory.mailbox.loop import run_to_the_end
+
+# The rest is imported once the processes have been started, while they too are importing.
+if TYPE_CHECKING:
+    from repertory.actors.remote.link import Connector, WorkerLink
+    from repertory.mailbox.wire_tls import FilePath
 
 _EXAMPLE = "{'worker': ['node1:7000', 'node2:7000']}"
 
@@ -24,41 +28,42 @@ async def open_links(
     *,
     workers: int = 0,
     cluster: Any = None,
-    credentials: wire_tls.FilePath | None = None,
+    credentials: FilePath | None = None,
     options: WorkerOptions | None = None,
 ) -> None:
     """Add an endpoint for each worker once all are ready, or raise and leave nothing behind."""
     options = WorkerOptions() if options is None else options
     if not isinstance(options, WorkerOptions):
         raise InvalidArgumentError(f"worker_options must be a WorkerOptions, not {options!r:.80}")
-    loop = router.loop
-    connectors: dict[str, Connector] = {
-        _device_name("worker", task): ProcessConnector(loop, options, workers)
-        for task in range(workers)
-    }
-    for name, connector in (await _connectors(router, cluster, credentials, options)).items():
-        if (
-            connectors.setdefault(name, connector) is not connector
-            or name in router.directory.members
-        ):
-            raise InvalidArgumentError(
-                f"{name} is both in the cluster and on this machine; give the cluster's job "
-                "another name"
-            )
-    links = [
-        WorkerLink(loop, name, router, connector, options, router.metadata)
-        for name, connector in connectors.items()
-    ]
+    loop, names = router.loop, [_device_name("worker", task) for task in range(workers)]
+    connectors = dict(await _connectors(router, cluster, credentials, options))
+    if taken := connectors.keys() & {*names, *router.directory.members}:
+        raise InvalidArgumentError(
+            f"{min(taken)} is both in the cluster and on this machine; give the cluster's job "
+            "another name"
+        )
+    launches: list[Launch] = []
+    links: list[WorkerLink] = []
 
     async def close_all() -> None:
         for task in [loop.spawn(link.close, 0.5) for link in links]:
             await task.wait()
+        for launch in launches[len(links) :]:
+            await launch.reap()
 
-    ready: Call[None] = gather(loop, [link.ready for link in links])
-    for link in links:  # The first failure is enough.
-        link.ready.when_settled(lambda call: (error := call.exception()) and ready.fail(error))
     try:
-        await ready
+        for name in names:
+            launches.append(_launch(router, name, options, workers))
+            await loop.checkpoint()
+        from repertory.actors.remote.link import WorkerLink
+        from repertory.actors.remote.process import ProcessConnector
+
+        local = [ProcessConnector(loop, options, workers, launch) for launch in launches]
+        for name, connector in [*zip(names, local, strict=True), *connectors.items()]:
+            links.append(WorkerLink(loop, name, router, connector, options, router.metadata))
+        if launches and "repertory.tracer.function" in sys.modules:  # The first trace needs them.
+            router.lane.submit(importlib.import_module, "repertory.tracer.rules")
+        await _until_ready(router, links)
     except BaseException:
         await run_to_the_end(close_all)
         raise
@@ -66,11 +71,28 @@ async def open_links(
         router.add_endpoint(link)
 
 
+def _launch(router: Router, name: str, options: WorkerOptions, siblings: int) -> Launch:
+    try:
+        return Launch(router.loop, options, siblings)
+    except (OSError, ValueError) as error:
+        raise UnavailableError(f"Could not start {name}: {error}") from None
+
+
+async def _until_ready(router: Router, links: Sequence[WorkerLink]) -> None:
+    ready: Call[None] = gather(router.loop, [link.ready for link in links])
+    for link in links:  # The first failure is enough.
+        link.ready.when_settled(lambda call: (error := call.exception()) and ready.fail(error))
+    await ready
+
+
 async def _connectors(
-    router: Router, cluster: Any, credentials: wire_tls.FilePath | None, options: WorkerOptions
+    router: Router, cluster: Any, credentials: FilePath | None, options: WorkerOptions
 ) -> Mapping[str, Connector]:
     if cluster is None:
         return {}
+    from repertory.actors.remote.tcp import TcpConnector
+    from repertory.mailbox import wire_tls
+
     if hasattr(cluster, "as_dict"):  # TensorFlow's ClusterSpec.
         cluster = cluster.as_dict()
     if not isinstance(cluster, Mapping):
@@ -98,6 +120,8 @@ async def _connectors(
 
 def _addresses(cluster: Mapping[Any, Any]) -> dict[str, str]:
     """A job's tasks are a list of addresses, or a mapping from task numbers to them."""
+    from repertory.mailbox import wire_tls
+
     addresses = {}
     for job, tasks in cluster.items():
         if isinstance(tasks, str | bytes) or not isinstance(tasks, Mapping | Sequence):

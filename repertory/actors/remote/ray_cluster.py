@@ -15,8 +15,8 @@ from typing import Any
 
 import anyio
 
+from repertory.actors.remote.child import Child, thread_environment
 from repertory.actors.remote.options import WorkerOptions, require_modules
-from repertory.actors.remote.process import Child, thread_environment
 from repertory.actors.remote.tcp import TcpConnector
 from repertory.errors import Error, FailedPreconditionError, InvalidArgumentError, UnavailableError
 from repertory.mailbox import wire_tls

@@ -13,7 +13,7 @@ from repertory.errors import Error, UnavailableError
 from repertory.mailbox import wire_tls
 from repertory.mailbox.call import Call
 from repertory.mailbox.loop import Task, current_loop, logger
-from repertory.mailbox.wire_socket import close_in_forks
+from repertory.mailbox.wire_watch import close_in_forks
 
 GREETING_SECONDS = 10.0
 MAX_STRANGERS = 256
