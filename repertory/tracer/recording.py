@@ -104,11 +104,14 @@ class Recorder:
         for _ in range(_MAX_ROUNDS):
             captures = self._captures()
             check = captures.guards.compile()
-            states = repeatability.generator_states(captures.generators)
+            look = functools.partial(
+                repeatability.generator_states, captures.generators, captures.names
+            )
+            states = look()
             run = self._run_until_accepted(before, captures)
             difference = self._difference(previous, run)
             changed = check.what_changed()
-            for path, state in repeatability.generator_states(captures.generators).items():
+            for path, state in look().items():
                 changed = changed if state == states[path] else f"the state of {path}"
             if difference is None and changed is None:
                 self._check_open_types(run)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import itertools
 import operator
 import os
 import re
@@ -79,8 +81,20 @@ def _is_clock(function: Any) -> bool:
     return function.__module__ == "time" or isinstance(function.__self__, type)
 
 
-def generator_states(generators: Mapping[str, Any]) -> dict[str, str]:
-    return {path: _state(generator) for path, generator in generators.items()}
+def generator_states(generators: Mapping[str, Any], names: Set[str]) -> dict[str, object]:
+    """An iterator that hides its position counts as moved, if the code has the means to move it."""
+    may_advance = bool(names & {"next", "__next__", "islice"})
+    return {
+        path: object() if may_advance and _hides_its_position(generator) else _state(generator)
+        for path, generator in generators.items()
+    }
+
+
+def _hides_its_position(generator: Any) -> bool:
+    shows_it = isinstance(generator, GeneratorType | itertools.count | io.IOBase)
+    return isinstance(generator, Iterator) and not (
+        shows_it or hasattr(generator, "__length_hint__")
+    )
 
 
 def _state(generator: Any) -> str:

@@ -613,3 +613,11 @@ def test_a_long_chain_needs_no_recursion(run):
         return x
 
     check(run, chain, X)
+
+
+@pytest.mark.parametrize("make", [itertools.cycle, lambda xs: map(float, xs), itertools.chain])
+async def test_an_iterator_is_refused_even_while_it_repeats_itself(make):
+    rates = make([1.0] * 10 + [2.0])
+    async with rp.open_runtime() as runtime:
+        with pytest.raises(rp.errors.InvalidArgumentError, match="state of rates changes"):
+            await runtime.run(rp.function(lambda x: x * next(rates)), np.ones(2))
