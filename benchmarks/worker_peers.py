@@ -24,6 +24,7 @@ class Worker(NamedTuple):
 
     call: Callable
     call_among_many: Callable | None = None
+    map: Callable | None = None
 
 
 def add_one(x):
@@ -47,13 +48,23 @@ def listening(*arguments):
 
 
 @contextlib.asynccontextmanager
-async def repertory(target=TARGET, **options):
+async def repertory(target=TARGET, way="run", **options):
     import repertory as rp
 
-    function = rp.function(add_one)
+    function = rp.kernel(add_one) if way == "kernel" else rp.function(add_one)
     async with rp.open_runtime(**options or {"workers": 1}) as runtime:
         where = target if "task" in target else runtime.pool(target)
-        yield Worker(lambda x: runtime.run(function, x, target=where))
+        manager = rp.CancellationManager() if way == "manager" else None
+
+        def run(x):
+            return runtime.run(function, x, target=where, cancellation_manager=manager)
+
+        async def start(x):
+            return await (await runtime.start(function, x, target=where))
+
+        yield Worker(
+            start if way == "start" else run, map=lambda xs: runtime.map(function, xs, target=where)
+        )
 
 
 @contextlib.asynccontextmanager
@@ -77,7 +88,10 @@ async def process_pool():
         async def call(x):
             return pool.submit(add_one, x).result()
 
-        yield Worker(call, lambda x: run_in_executor(pool, add_one, x))
+        async def map_all(xs):
+            return list(pool.map(add_one, xs))
+
+        yield Worker(call, lambda x: run_in_executor(pool, add_one, x), map_all)
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,6 @@
-"""One worker process against each peer's, then a shared link, then the cost of a router.
+"""One worker process against each peer's, other ways to call it, a shared link, and a router.
 
-    python -m benchmarks.workers [--peers xoscar "Ray actor" ...] [--sections peers link router]
+    python -m benchmarks.workers [--peers xoscar "Ray actor" ...] [--sections peers ways ...]
 
 Run it where there is only loopback: Ray, Dask and TensorFlow probe outside addresses. Idle peers
 spin, so each is raced against ours in a process of its own, and a lead is a ratio from that race.
@@ -9,6 +9,7 @@ It needs two idle cores: if a client and its worker have to share one, their tim
 
 import argparse
 import contextlib
+import itertools
 import json
 import signal
 import statistics
@@ -179,6 +180,40 @@ def compare_with_peers(names):
     print_row("Start to first result", lead("start", "asyncio", 5, START_PEERS), "")
 
 
+async def mapped(worker, count=1000):
+    began = time.perf_counter()
+    results = await worker.map([SMALL] * count)
+    seconds = time.perf_counter() - began
+    assert np.array_equal(results, [SMALL + 1] * count)
+    return seconds / count
+
+
+def compare_other_ways():
+    """ProcessPoolExecutor has an equal of each, and no peer's plain round trip is much quicker."""
+    rows = [
+        ("`@rp.kernel`, round trip", "kernel", round_trip),
+        (f"`@rp.kernel`, {CALLERS} callers", "kernel", crowd),
+        ("`@rp.kernel`, `map`", "kernel", mapped),
+        ("`map`, an item at a time", "run", mapped),
+        ("`start`, then await", "start", round_trip),
+        ("With a cancellation manager", "manager", round_trip),
+    ]
+    for kilobytes in (10, 100, 1000, 4000):
+        x = np.ones(kilobytes * 250, np.float32)
+        rows.append((f"{kilobytes:,} KB there and back", "run", round_trip, x, 5))
+    print_header("Each call", "ProcessPoolExecutor", *LOOPS, *[f"Lead, {loop}" for loop in LOOPS])
+    with ours("asyncio", worker_peers.process_pool()) as peer:
+        for way, group in itertools.groupby(rows, key=lambda row: row[1]):
+            with contextlib.ExitStack() as exits:
+                openings = [ours(loop, worker_peers.repertory(way=way)) for loop in LOOPS]
+                runners = [peer, *map(exits.enter_context, openings)]
+                for title, _, *measure in group:
+                    rounds = [[run(*measure) for run in runners] for _ in range(ROUNDS)]
+                    theirs, *times = map(statistics.median, zip(*rounds, strict=True))
+                    leads = [against(theirs / seconds, 2) for seconds in times]
+                    print_row(title, duration(theirs), *map(duration, times), *leads)
+
+
 async def wait_behind_a_transfer(worker):
     """The times of a 64 MB call, of the small call right behind it, and of the slowest one."""
     large, waits, transfer = np.ones(LARGE_SIZE, np.float32), [], None
@@ -238,7 +273,7 @@ def weigh_the_router(counts=(1, 32)):
 
 
 def main():
-    sections = ("peers", "link", "router")
+    sections = ("peers", "ways", "link", "router")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
@@ -250,6 +285,8 @@ def main():
     print(harness.machine())
     if "peers" in options.sections:
         compare_with_peers(options.peers)
+    if "ways" in options.sections:
+        compare_other_ways()
     if "link" in options.sections:
         share_a_link()
     if "router" in options.sections:

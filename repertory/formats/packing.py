@@ -32,7 +32,7 @@ from repertory.mailbox.breathing import breathe
 from repertory.mailbox.wire import Body, Bytes, ProtocolError
 
 MAX_DEPTH = 100
-INLINE_BYTES = 64 << 10
+INLINE_BYTES = 160 << 10
 
 # Work is counted in bytes copied.
 PATIENCE = 1 << 20

@@ -76,6 +76,9 @@ class Loop(abc.ABC):
 
         return self.spawn(sleep_then_call)
 
+    def defer_interrupts(self, *functions: Callable[..., object]) -> None:  # noqa: B027
+        """Have Ctrl-C wait until these functions next pause. `asyncio.run` always does."""
+
     @abc.abstractmethod
     def is_current(self) -> bool:
         """From any thread: whether the caller is running on this loop."""
@@ -213,6 +216,10 @@ class _TrioLoop(Loop):
         self._trio = trio
         self.cancellation_check = trio.lowlevel.checkpoint_if_cancelled
         self.checkpoint = trio.lowlevel.checkpoint
+
+    def defer_interrupts(self, *functions: Callable[..., object]) -> None:
+        for function in functions:
+            self._trio.lowlevel.enable_ki_protection(function)  # It marks the code, in place.
 
     def is_current(self) -> bool:
         try:

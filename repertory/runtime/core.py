@@ -58,6 +58,7 @@ class Runtime(RuntimeInterface):
         self._token = self._dispatcher.routes.token
         self._cancellation_check = self._loop.cancellation_check
         self._budget = router.budget
+        self._quick_calls = min(32, router.limits.max_calls // 8)
         self._thread: int | None = self._loop.thread
         self._refusal = ""
         self._in_flight: set[Invocation] = set()

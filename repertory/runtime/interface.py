@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import itertools
+import operator
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from repertory.actors.directory import Pool
 from repertory.actors.invocation import Invocation
+from repertory.actors.plans import HOP_SECONDS
 from repertory.actors.prefetcher import Prefetcher
 from repertory.errors import InvalidArgumentError
 from repertory.mailbox.call import Call
@@ -23,6 +27,9 @@ _CALLS_PER_DEVICE = 4  # Enough that a device never waits for its next item.
 
 
 class RuntimeInterface(abc.ABC):
+    _quick_calls = _CALLS_PER_DEVICE
+    """How many quick calls a `map` may give each device at once."""
+
     @abc.abstractmethod
     async def start(
         self,
@@ -51,10 +58,14 @@ class RuntimeInterface(abc.ABC):
         The first error, or a cancel, stops the rest. `progress` shows a bar, or else is a function
         to call for each finished item.
         """
-        if limit is None:
-            limit = _CALLS_PER_DEVICE * (len(target.devices) if isinstance(target, Pool) else 1)
-        if limit < 1 or not iterables:
+        devices = len(target.devices) if isinstance(target, Pool) else 1
+        if (limit is not None and limit < 1) or not iterables:
             raise InvalidArgumentError("map needs at least one iterable, and a limit of at least 1")
+        limits = (
+            _default_limits(devices, max(map(operator.length_hint, iterables)), self._quick_calls)
+            if limit is None
+            else itertools.repeat(limit)
+        )
         results: list[Any] = []
         running: dict[Call[Any], int] = {}
         ended: list[Call[Any]] = []
@@ -82,7 +93,7 @@ class RuntimeInterface(abc.ABC):
                     running[call] = len(results)
                     results.append(None)
                     call.add_done_callback(note_end)
-                    await collect_until(limit - 1)
+                    await collect_until(next(limits) - 1)
                 await collect_until(0)
             finally:
                 for unfinished in list(running):
@@ -132,6 +143,22 @@ class RuntimeInterface(abc.ABC):
             target=target,
             assume_independent=assume_independent,
         )
+
+
+def _default_limits(devices: int, total: int, quick_calls: int) -> Iterator[int]:
+    """How many calls a map may have under way, after each item that it draws."""
+    depth, left = _CALLS_PER_DEVICE, total
+    while True:
+        began, count = perf_counter(), 2 * depth * devices
+        for _ in range(count):
+            left -= 1
+            if devices > 1 and left >= 0:
+                # The last items go to whichever device is free, and not behind a slow item.
+                yield max(devices, min(depth * devices, left // _CALLS_PER_DEVICE))
+            else:
+                yield depth * devices
+        is_quick = perf_counter() - began < count * HOP_SECONDS  # Then they share system calls.
+        depth = max(_CALLS_PER_DEVICE, quick_calls if is_quick else 0)
 
 
 @contextlib.contextmanager

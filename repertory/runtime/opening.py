@@ -72,6 +72,7 @@ async def open_runtime(
         if workers or cluster is not None:
             from repertory.actors.remote.opening import open_links
 
+            router.loop.defer_interrupts(Runtime.run, Runtime.start)  # Or one could break a link.
             await open_links(
                 router,
                 workers=workers,

@@ -215,6 +215,21 @@ async def test_map_is_ordered_and_bounded():
 
 
 @on_both_loops
+async def test_the_last_items_of_a_map_do_not_wait_behind_a_slow_one():
+    finished, others_finished = [], threading.Event()
+
+    @rp.kernel
+    def work(number):
+        finished.append(number)
+        if len(finished) == 8:
+            others_finished.set()
+        return others_finished.wait(30) if number == 0 else True
+
+    async with opened(cpus=2) as runtime:
+        assert all(await runtime.map(work, range(8), target=runtime.pool()))
+
+
+@on_both_loops
 async def test_the_first_error_of_a_map_stops_the_rest():
     key = new_tick_key()
     async with opened() as runtime:

@@ -10,6 +10,7 @@ import time
 import anyio
 import numpy as np
 import pytest
+import trio
 
 import repertory as rp
 from repertory import errors
@@ -152,6 +153,34 @@ async def test_a_write_counts_only_if_its_await_returns():
                 await asyncio.wait([task])
             await until_quiet(runtime, handles=None)
         assert await runtime.read(count) == len(returned)
+
+
+def test_an_interrupt_in_the_middle_of_a_reply_leaves_the_worker_whole(monkeypatch):
+    monkeypatch.setattr("repertory.mailbox.wire_spin.SPIN_SECONDS", 30)
+    count, offer = rp.Variable(0), Ticket.offer
+    step = rp.function(lambda: count.assign_add(1))
+
+    def interrupted(*args):
+        if trio.lowlevel.current_task().name.endswith("main"):
+            monkeypatch.setattr(Ticket, "offer", offer)
+            signal.raise_signal(signal.SIGINT)
+        offer(*args)
+
+    async def main():
+        async with open_checked(workers=1) as runtime:
+            await runtime.run(step, target=WORKER)
+            handle = await warm_handle(runtime)
+            monkeypatch.setattr(Ticket, "offer", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                for _ in range(1000):
+                    await runtime.run(handle, X)
+            assert await runtime.read(count) == 1 and status(runtime).restarts == 0
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        trio.run(main)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize(("answer", "spins"), [(True, 1000), (False, 10)])
