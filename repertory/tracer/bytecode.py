@@ -117,6 +117,8 @@ def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
     for load, following in itertools.pairwise(instructions):
         if load.opname != "LOAD_GLOBAL" or _start(load) not in calls or load.arg is None:
             continue
+        if load.argval.endswith(CALLED):  # The function was defined inside such a copy.
+            continue
         is_member = following.opname in _LOADS_ATTRIBUTE
         may_be_class = is_member and load.argval.lstrip("_")[:1].isupper()
         if may_be_class or (following if is_member else load).argval in callees:

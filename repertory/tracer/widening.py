@@ -177,7 +177,8 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, real: dict[str, Any]) -> None:
         super().__init__({name: real[name] for name in list(real) if name.startswith("__")})
-        self._real = real
+        # A function that was defined inside a copy has such a view already.
+        self._real: dict[str, Any] = real._real if isinstance(real, _Globals) else real
 
     def __missing__(self, name: str) -> Any:
         if name.endswith(CALLED):

@@ -45,6 +45,15 @@ def fills_rows(x):
     return rp.while_loop(lambda s: s[0] < 4, body, (1, np.zeros((4, 3))))[1]
 
 
+def nests_loops_over_a_table(x):
+    def body(outer):
+        start = (np.int64(0), outer[1])
+        inner = rp.while_loop(lambda s: s[0] < 4, lambda s: (s[0] + 1, s[1] + TABLE[s[0]]), start)
+        return outer[0] + 1, inner[1]
+
+    return rp.while_loop(lambda s: s[0] < 2, body, (0, x.astype(float)))[1]
+
+
 def moves_a_window(x):
     series = np.tile(x, 4)
 
@@ -75,7 +84,16 @@ def walks_randomly(x):
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "function",
-    [branches, newton, collatz, fills_rows, moves_a_window, nests_loops, walks_randomly],
+    [
+        branches,
+        newton,
+        collatz,
+        fills_rows,
+        nests_loops_over_a_table,
+        moves_a_window,
+        nests_loops,
+        walks_randomly,
+    ],
 )
 def test_it_does_what_python_does(run, function, compiled):
     for x in (X, -X):
