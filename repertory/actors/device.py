@@ -121,7 +121,7 @@ class DeviceActor(Endpoint):
         return results
 
     def on_thread(self, work: Callable[[], None]) -> None:
-        self._compute.lane.submit(quiet_context().run, work)
+        self._compute.call(work)
 
     def run_plain(self, plan: Plan, args: Sequence[Tensor], flag: Flag) -> Sequence[Tensor]:
         """From `on_thread`: run what `Item.plain_plan` gave."""

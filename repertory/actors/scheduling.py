@@ -50,6 +50,10 @@ class ComputeThread:
         is_long = job.plan is not None and job.plan.is_long and not job.has_begun
         self.lane.submit(self._queue_as_long if is_long else self._first_slice, job)
 
+    def call(self, work: Callable[[], None]) -> None:
+        """In the same context as jobs, since a kernel may have set something in it."""
+        self.lane.submit(self._context.run, work)
+
     def _first_slice(self, job: Job) -> None:
         if self._slice(job):
             self._queue_as_long(job)

@@ -21,4 +21,7 @@ def _keygen(args: argparse.Namespace) -> None:
     from repertory.mailbox.wire_tls import generate_credentials, write_credentials
 
     write_credentials(args.file, generate_credentials())
-    print(f"Wrote {args.file}. Give it to each worker and client, and to nobody else.")
+    print(
+        f"Wrote {args.file}. Give it to each worker (--credentials) and each client "
+        "(open_runtime's credentials=), and to nobody else."
+    )

@@ -21,7 +21,6 @@ import numpy as np
 
 from repertory.mailbox.wire import Bulk, Bytes, ProtocolError
 
-IS_AVAILABLE = hasattr(os, "memfd_create")
 MAX_SEGMENTS = 128  # For each direction of a link. Beyond that, messages take the socket.
 
 _HUGE_PAGE = 2 << 20

@@ -61,6 +61,7 @@ class Stream:
         self.is_full = False
         """Whether writing waits for room."""
         self._will_linger = False
+        self._has_failed = False
         self._watch = watch(loop, sock.fileno())
         self._watch.when_readable(self._readable)
         self.flush_soon()
@@ -137,9 +138,9 @@ class Stream:
 
     def wait(self, milliseconds: int) -> bool:
         """Spin, then sleep, until there is something to read, and read it."""
-        if self.spin(self._spinner):
-            return True
-        if self.is_closed or not self._poll(milliseconds):
+        if self._has_failed or self.is_closed:
+            return False
+        if not (self._spinner.wait(self._poll) or self._poll(milliseconds)):
             return False
         self._read()
         return True
@@ -197,6 +198,7 @@ class Stream:
         return count
 
     def fail(self, error: Error) -> None:
+        self._has_failed = True
         self._loop.call(self._fail, error)
 
     def _fail(self, error: Error) -> None:

@@ -1,6 +1,7 @@
 """Kernels for tests. They talk to the test through files, which works from any process."""
 
 import ctypes
+import decimal
 import os
 import sys
 import threading
@@ -56,6 +57,12 @@ def maybe(action, argument):
     """It is quick until it is asked to do something."""
     actions = {"hold": hold, "crash": crash, "fill": np.ones, "divide": lambda n: 1 / n}
     return actions[action](argument) if action else np.uint64(threading.get_ident())
+
+
+@rp.kernel
+def precision(digits):
+    decimal.getcontext().prec = digits or decimal.getcontext().prec
+    return decimal.getcontext().prec
 
 
 @rp.kernel

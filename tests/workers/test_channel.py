@@ -15,7 +15,7 @@ from repertory.mailbox.wire_channel import Channel
 from tests.loops import on_both_loops, until
 from tests.workers.leaks import descriptors, shared_segments
 
-needs_memory = pytest.mark.skipif(not wire_memory.IS_AVAILABLE, reason="needs memfd_create")
+needs_memory = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
 both_ways = pytest.mark.parametrize("shared", [False, pytest.param(True, marks=needs_memory)])
 BIG = np.random.default_rng(0).integers(0, 256, (9 << 20) + 3, np.uint8)
 

@@ -60,7 +60,9 @@ async def test_crowds_of_every_size_get_results_of_their_own():
 
 
 @quick_on("asyncio")
-async def test_a_kernel_is_never_compiled():
+async def test_a_kernel_keeps_its_context_and_is_never_compiled():
     async with open_checked(workers=1) as runtime:
+        await runtime.run(kernels.precision, 77, target=WORKER)
         for _ in range(100):
+            assert await runtime.run(kernels.precision, None, target=WORKER) == 77
             assert not await runtime.run(kernels.has_imported, "llvmlite", target=WORKER)

@@ -34,7 +34,7 @@ class ProcessConnector(Connector):
 
     @property
     def _child(self) -> Child | None:
-        return self._launch and self._launch.child
+        return None if self._launch is None else self._launch.child
 
     async def open(self, *, is_first: bool) -> tuple[socket.socket, socket.socket | None]:
         self._launch = self._launch or self._start()
