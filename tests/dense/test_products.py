@@ -8,7 +8,9 @@ import pytest
 
 import repertory as rp
 from repertory.executors.native import replacing
-from repertory.executors.native.dense import packing
+from repertory.executors.native.dense import forms, packing
+from repertory.executors.native.programs import write_program
+from repertory.executors.native.target import find_target
 from repertory.graph.running import PAUSE, RunContext
 from repertory.graph.value import ops
 from tests.dense.random_cases import whole_numbers
@@ -18,7 +20,6 @@ from tests.native.compiling import (
     check,
     compiled,
     finish,
-    kinds,
     on_each_cpu,
     program_of,
     run,
@@ -126,9 +127,24 @@ def test_a_large_product_pauses():
     assert (finish(steps)[0] == 1500).all()
 
 
-def test_blas_keeps_large_symmetric_products():
-    graph = specialized(build(lambda x: ops.MatMul(x, x, transpose_b=True), normal(600, 300)))
-    assert kinds(compiled(graph)) == ["MatMul"]
+@pytest.mark.parametrize("flips", [False, True])
+def test_a_symmetric_product_is_mirrored(flips):
+    def square(x):
+        return ops.MatMul(x, x, transpose_a=flips, transpose_b=not flips)
+
+    check(square, whole_numbers(150, 131))
+    x = normal(150, 131)
+    (result,) = run(compiled(specialized(build(square, x))), x)
+    np.testing.assert_array_equal(result, result.T)
+
+
+@pytest.mark.parametrize("batch", [(), (9,)])
+def test_a_large_argument_is_packed_a_slab_at_a_time(monkeypatch, batch):
+    monkeypatch.setattr(forms, "_SLAB_BYTES", 2**16)
+    a, b = whole_numbers(*batch, 64, 300), whole_numbers(*batch, 300, 1001, seed=1)
+    graph = check(lambda a, b: ops.BatchMatMulV2(a, b), a, b)
+    _, driver, _, _ = write_program(graph.body[0].op.program.region, find_target(), 1)
+    assert 0 < driver.frame_bytes < b.nbytes / 3
 
 
 def test_programs_for_different_shapes_share_packed_weights():

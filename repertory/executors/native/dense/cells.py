@@ -56,6 +56,8 @@ class Contraction(Step):
             self.extent = math.prod(axis.size for axis in tiling.outputs[: split + 1])
             self.grain = self._blocks[split]
         self._cell_order = self._loop_order() if split is None else range(len(self._blocks))
+        if not views[RESULT].is_whole:  # In a chain, all the slabs would be alive together.
+            split = None
         self.accesses = [
             Access(view, i == RESULT, split is not None and self._is_by_rows(view, i, split))
             for i, view in enumerate(views)

@@ -5,6 +5,7 @@ The operands are views that broadcast together, and whose last `rank` axes are s
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ _FETCHING = 0.2  # From beyond a core's own caches, and back.
 
 _WORTH_PACKING = 6  # Times that each element is read.
 _FAR_BYTES = 2**10  # Rows this far apart fall in few of the cache's sets.
+_SLAB_BYTES = 2**22
+_MAX_SLABS = 16
 
 # When a long sum is split into parts.
 _PART_COST = 500_000  # The most nanoseconds that one tile may take.
@@ -189,16 +192,45 @@ def _is_reread(tiling: Tiling, operand: int) -> bool:
 
 
 def _add_step(plan: Plan, form: _Form) -> View:
+    """A large operand that has to be copied is copied, and then used, a slab at a time."""
     _, left, right, order, tiling, packs = form
     is_reread = _is_far(tiling, LEFT, L2_BYTES) and _is_reread(tiling, LEFT)
-    if is_reread and _can_pack(left) and tiling.outputs[-1].is_column:
-        left = in_order(plan, _distinct(left)).broadcast(left.shape)
-        walks = [left.strides[number] for number in order], left.strides[len(order) :]
-        tiling = tiling.with_strides(LEFT, *walks)
+    copies = [is_reread and _can_pack(left) and tiling.outputs[-1].is_column, packs]
+    is_padded = packs and is_constant(right)
     result = plan.new(left.dtype, [axis.size for axis in tiling.outputs])
     tiling = tiling.with_strides(RESULT, result.strides, [0] * len(tiling.depths))
-    if packs:
-        right, tiling = pack(plan, right, tiling)
-    is_padded = packs and is_constant(right)
-    plan.add(Contraction([left, right, result], tiling, plan.threads, is_padded=is_padded))
+
+    def copied(operand: int, view: View, tiling: Tiling) -> tuple[View, Tiling]:
+        if not copies[operand]:
+            return view, tiling
+        if operand == RIGHT:
+            return pack(plan, view, tiling)
+        view = in_order(plan, _distinct(view)).broadcast(view.shape)
+        walks = [view.strides[number] for number in order], view.strides[len(order) :]
+        return view, tiling.with_strides(LEFT, *walks)
+
+    views = [left, right]
+    number, slabs = _slabs(
+        tiling, [i for i in (LEFT, RIGHT) if copies[i] and not is_constant(views[i])]
+    )
+    moving = [i for i in (LEFT, RIGHT) if tiling.outputs[number].strides[i]]
+    for i in sorted({LEFT, RIGHT}.difference(moving)):
+        views[i], tiling = copied(i, views[i], tiling)
+    for start, size in slabs:
+        parts, part = [*views, result.slice(number, start, size)], tiling.with_size(number, size)
+        for i in moving:
+            parts[i], part = copied(i, views[i].slice(order[number], start, size), part)
+        plan.add(Contraction(parts, part, plan.threads, is_padded=is_padded))
     return result.untranspose(order)
+
+
+def _slabs(tiling: Tiling, copied: list[int]) -> tuple[int, list[tuple[int, int]]]:
+    """The output axis that cuts up the largest of these, and each slab's start and size."""
+    operand = max(copied, key=tiling.bytes_of, default=RIGHT)
+    tiles = [axis.size // axis.tile if axis.strides[operand] else 0 for axis in tiling.outputs]
+    number = tiles.index(most := max(tiles))
+    axis, count = tiling.outputs[number], tiling.bytes_of(operand) // _SLAB_BYTES
+    if not copied or (count := min(count, most, _MAX_SLABS)) < 2:
+        return number, [(0, axis.size)]
+    starts = range(0, most * axis.tile, ceiling(most, count) * axis.tile)
+    return number, [(start, end - start) for start, end in itertools.pairwise([*starts, axis.size])]

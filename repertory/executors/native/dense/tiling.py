@@ -83,6 +83,12 @@ class Tiling(NamedTuple):
             outputs=moved(self.outputs, outputs), depths=moved(self.depths, depths)
         )
 
+    def with_size(self, number: int, size: int) -> Tiling:
+        """For a part of one output axis."""
+        outputs, axis = list(self.outputs), self.outputs[number]
+        outputs[number] = axis._replace(size=size)
+        return self._replace(outputs=tuple(outputs), cycles=self.cycles * size / axis.size)
+
     @property
     def tile_count(self) -> int:
         return math.prod(ceiling(axis.size, axis.tile) for axis in self.outputs)
