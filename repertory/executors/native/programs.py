@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from repertory.executors.compiler_thread import abandoned_if, compiler
+from repertory.executors.generated import generate
 from repertory.executors.interpreter import interpret
 from repertory.executors.native import jit
 from repertory.executors.native.coalescing import coalesce
@@ -168,7 +169,7 @@ def _drive(advance: Any, run: RunContext, inputs: list[Any]) -> Generator[Any, A
 def _fall_back(
     program: NativeProgram, context: BuildContext, run: RunContext, inputs: list[Any]
 ) -> Steps:
-    """For awkward inputs, and for failures: the interpreter raises the kernel's own error."""
+    """For awkward inputs, and for failures: NumPy's kernel raises its own error."""
     results = None
     shapes = [spec.shape for spec in program.region.input_specs]
     if any(map(is_awkward, inputs)) and [x.shape for x in inputs] == shapes:
@@ -181,7 +182,8 @@ def _fall_back(
             ]
             results = yield from _drive(variant or program.builtin(), run, given)
     if results is None:
-        results = yield from interpret(program.region, context).steps(run, *inputs)
+        executor = generate if program.region.depth else interpret  # A loop repays generating.
+        results = yield from executor(program.region, context).steps(run, *inputs)
         results = [result.copy() for result in results]
     return tuple(results)
 
