@@ -304,6 +304,7 @@ class Channel:
 
     def peek(self) -> tuple[Message, Bytes | None] | None:
         """While paused: the next message, if it is small and comes before the loop is needed."""
+        self._send_returns()
         for _ in range(_READS_PER_PEEK):
             if self._backlog:
                 envelope, body = self._backlog[0]

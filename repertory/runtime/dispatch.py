@@ -149,7 +149,8 @@ class Dispatcher:
         self, call: Invocation, concrete: ConcreteFunction, route: Route, tensors: Sequence[Tensor]
     ) -> None:
         call.source = concrete
-        self._router.tell(Run(route.handle, tensors, call))
+        if route.express is None or not route.express.send(tensors, call):
+            self._router.tell(Run(route.handle, tensors, call))
 
     async def copies(self, call: Call[Any], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if sum([getattr(tensor, "nbytes", 0) for tensor in tensors]) <= MAX_BYTES_COPIED_ON_LOOP:

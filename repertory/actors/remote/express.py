@@ -18,6 +18,7 @@ from repertory.mailbox.wire_spin import Spinner
 
 if TYPE_CHECKING:
     from repertory.actors.handle_table import Entry
+    from repertory.actors.invocation import Invocation
     from repertory.actors.remote.connection import Connection
     from repertory.actors.remote.link import WorkerLink
     from repertory.actors.router import Router
@@ -43,20 +44,12 @@ class Express:
         self, args: Sequence[Tensor], in_flight: set[Any], manager: CancellationManager | None
     ) -> Ticket | None:
         """None means that the caller has to send a Run. The ticket may have its results already."""
-        item, connection, member = self._item, self._link.connection, self._member
-        if connection is None or item.connection is not connection or not item.is_self_contained:
+        if (connection := self._link.connection) is None or (size := self._admit(args)) is None:
             return None
-        size = 0
-        for arg in args:
-            size += getattr(arg, "nbytes", 0)
-        if not member.admission.try_acquire(size):
-            return None
-        member.add_load(1)
-        self._entry.root_runs += 1
         self._lone_calls = 0 if in_flight else self._lone_calls + 1
         ticket = Ticket(self, connection, in_flight, size)
         in_flight.add(ticket)
-        connection.send_run(ticket.request, item, args, ticket)
+        connection.send_run(ticket.request, self._item, args, ticket)
         if manager is not None and ticket in in_flight:
             ticket.obey(manager)
         # Among other callers, going on to the next is better than waiting for this reply.
@@ -73,13 +66,38 @@ class Express:
                 self._lone_calls = _LONE_CALLS_BEFORE_SPINNING - 1
         return ticket
 
-    def finish(self, ticket: Ticket) -> None:
+    def send(self, args: Sequence[Tensor], call: Invocation) -> bool:
+        """For a call that is an object of its own. False means that it has to go in a Run."""
+        connection = self._link.connection
+        if connection is None or call.done() or call.events is not None:
+            return False
+        if (size := self._admit(args)) is None:
+            return False
+        began = perf_counter()
+        call.when_stopped(lambda _: self.finish(size, began))
+        connection.run(self._item, args, call)
+        return True
+
+    def _admit(self, args: Sequence[Tensor]) -> int | None:
+        """Count the call, if it may come this way, and return its size."""
+        item, member = self._item, self._member
+        if item.connection is not self._link.connection or not item.is_self_contained:
+            return None
+        size = 0
+        for arg in args:
+            size += getattr(arg, "nbytes", 0)
+        if not member.admission.try_acquire(size):
+            return None
+        member.add_load(1)
+        self._entry.root_runs += 1
+        return size
+
+    def finish(self, size: int, began: float) -> None:
         link, entry = self._link, self._entry
         link.completed += 1
-        link.latencies.append(perf_counter() - ticket.began)
-        ticket.in_flight.discard(ticket)
+        link.latencies.append(perf_counter() - began)
         self._member.add_load(-1)
-        self._member.admission.release(ticket.size)
+        self._member.admission.release(size)
         entry.root_runs -= 1
         if not entry.count:
             self.loop.post(self._router.table.collect, entry)
@@ -178,6 +196,7 @@ class Ticket:
     def stop(self) -> None:
         if self._manager is not None:
             self._manager.deregister(self._token)
-        self._express.finish(self)
+        self.in_flight.discard(self)
+        self._express.finish(self.size, self.began)
         if self._wakes:
             wake_all(self._wakes)

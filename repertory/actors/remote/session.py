@@ -185,7 +185,8 @@ class Session(Conversation):
             creating.when_settled(proceed)
 
     def _report_build(self, number: int) -> None:
-        if (item := self._device.items.get(number)) is not None and item.needs is not None:
+        item = self._device.items.get(number) if number in self._unreported else None
+        if item is not None and item.needs is not None:
             self._unreported.discard(number)
             self.channel.send((tags.BUILT, number, *_traits(item)))
 
@@ -258,8 +259,7 @@ class Session(Conversation):
             self.send_failure(run.request, error, keys)
             run.decide(False)
 
-        if run.item in self._unreported:
-            self._report_build(run.item)
+        self._report_build(run.item)
         timeline = (
             None
             if run.events is None
@@ -272,8 +272,7 @@ class Session(Conversation):
     def finish(self, run: _Run) -> None:
         self._runs.pop(run.request, None)
         if not run.is_answered:
-            if run.item in self._unreported:
-                self._report_build(run.item)
+            self._report_build(run.item)
             error = run.exception() or CancelledError("The call was cancelled")
             self.send_failure(run.request, error, (run.request,))
 
@@ -315,8 +314,7 @@ class Session(Conversation):
         if parent.request not in self._runs:
             messages.fail(message, CancelledError("The calling function has ended"))
             return
-        if parent.item in self._unreported:
-            self._report_build(parent.item)
+        self._report_build(parent.item)
         if isinstance(message, messages.SendTensor):
             head: Message = (tags.SEND, parent.request, message.key)
             self.send_tensors(head, [message.tensor], parent.fail, keys, keys)
