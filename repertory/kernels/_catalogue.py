@@ -201,7 +201,10 @@ ON_FIRST_USE = {
         AsString DecodeBase64 DecodePaddedRaw DecodeRaw EncodeBase64 ReduceJoin StringJoin
         StringLength StringLower StringStrip StringToNumber StringUpper Substr UnsortedSegmentJoin
     """,
-    "subarrays": "_DynamicSlice _Index _IndexUpdate _Row _SetRow _Slice _SliceUpdate",
+    "subarrays": """
+        _DynamicSlice _Index _IndexUpdate _OverlapAdd _Row _SetRow _Slice _SliceUpdate
+        _SlidingWindows
+    """,
     "text_formats": "DecodeCSV DecodeCompressed StringFormat",
     "tokens": """
         StringNGrams StringSplit StringSplitV2 UnicodeDecode UnicodeDecodeWithOffsets UnicodeEncode

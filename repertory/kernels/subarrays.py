@@ -11,10 +11,11 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import INDEX, INT64, Array, ArrayNamespace
+from repertory.graph.tensors import INDEX, INT64, NUMERIC, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.layout import (
+    Canonical,
     Sizes,
     along,
     assign,
@@ -298,3 +299,62 @@ class DynamicSlice(Op):
 
     def gradient(self, dy: Value, y: Value, x: Value, begin: Value) -> tuple[Value]:
         return (unslice(dy, x, begin),)
+
+
+@register("_SlidingWindows", "input: T -> output: T")
+class SlidingWindows(Op):
+    """A view of each run of `size` elements along `axis`. A new last axis goes along the run."""
+
+    axis: int
+    size: int
+
+    def infer(self, x: Value) -> Sizes:
+        return (*with_size(x.shape, self.axis, x.shape[self.axis] - self.size + 1), self.size)
+
+    def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
+        if xp is np:
+            return np.lib.stride_tricks.sliding_window_view(x, self.size, self.axis)
+        places = xp.arange(x.shape[self.axis] - self.size + 1)[:, None] + xp.arange(self.size)
+        return xp.moveaxis(xp.take(x, places, self.axis), self.axis + 1, -1)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (ops._OverlapAdd(dy, axis=self.axis, size=self.size),)
+
+
+@register("_OverlapAdd", "input: T -> output: T", T=NUMERIC)
+class OverlapAdd(Canonical):
+    """Adds sliding windows up, each in its place."""
+
+    axis: int
+    size: int
+    fresh = True
+    portable = False
+
+    def _shape(self, windows: Sizes) -> Sizes:
+        return with_size(windows[:-1], self.axis, windows[self.axis] + self.size - 1)
+
+    def infer(self, x: Value) -> Sizes:
+        return self._shape(x.shape)
+
+    def canonical(self, x: Value) -> Any:
+        """Rows that are made one too long, and then cut again, each lie one place further on."""
+        last, length = len(x.shape) - 1, self._shape(x.shape)[self.axis]
+        others = [axis for axis in range(last) if axis != self.axis]
+        sizes = [x.shape[axis] for axis in others]
+        short, long = sorted([self.axis, last], key=lambda axis: x.shape[axis])
+        rows = x.shape[short]
+        paddings = np.array([*[(0, 0)] * last, (0, rows)], INT64)
+        padded = ops.Pad(ops.Transpose(x, [*others, short, long]), paddings)
+        flat = reshape(padded, [*sizes, rows * (length + 1)])
+        cut = Window.of((..., slice(rows * length)), flat.shape).read(flat)
+        total = ops.Sum(reshape(cut, [*sizes, rows, length]), last - 1)
+        return ops.Transpose(total, np.argsort([*others, self.axis]))
+
+    def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
+        total, count = np.zeros(self._shape(x.shape), x.dtype), x.shape[self.axis]
+        for start in range(self.size):
+            total[along(self.axis, slice(start, start + count))] += x[..., start]
+        return total
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (ops._SlidingWindows(dy, axis=self.axis, size=self.size),)

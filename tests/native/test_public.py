@@ -2,10 +2,12 @@
 
 import threading
 import time
+import tracemalloc
 
 import anyio
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import repertory as rp
 from repertory.executors.compiler_thread import compiler
@@ -63,6 +65,8 @@ def cross_entropy_gradient(x):
         random_walk,
         cross_entropy_gradient,
         lambda x: (x - x.mean(0)) / x.std(0),
+        lambda x: sliding_window_view(x, (40, 3))[::2].max((2, 3)),
+        rp.grad(lambda x: np.sin(sliding_window_view(x, (100, 3))).sum()),
         lambda x: np.hypot(np.arctan2(x, 2), x // 0.3).cumsum(1).T,
         lambda x: ((x[:, None] - x[:4]) ** 2).sum(-1).argmin(1),
     ],
@@ -96,6 +100,16 @@ def test_complex_numbers_may_lie_half_an_element_apart(runtime, dtype):
     for _ in range(2):  # The second call would find a version for this layout.
         np.testing.assert_array_equal(run_compiled(runtime, function, x)[0], x + x + x)
         compiler.join()
+
+
+def test_sliding_windows_take_no_memory_before_they_are_compiled(runtime):
+    x, function = np.arange(20_000.0), rp.function(lambda x: sliding_window_view(x, 500).max(1))
+    tracemalloc.start()
+    try:
+        np.testing.assert_array_equal(runtime.run(function, x), x[499:])
+        assert tracemalloc.get_traced_memory()[1] < 250 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_no_call_waits_for_the_compiler(runtime):

@@ -64,6 +64,13 @@ def _canonical(rng):
     yield Case("_SetRow", [x, i32(-1), x[0]], expected=REFUSED)
     yield Case("_DynamicSlice", [x, i32([1, 2])], {"size": (2, 3)}, expected=x[1:3, 2:])
     yield Case("_DynamicSlice", [x, i32([1, 3])], {"size": (2, 3)}, expected=REFUSED)
+    for axis, size in (0, 2), (1, 4):
+        runs = [x.take(range(i, i + x.shape[axis] - size + 1), axis) for i in range(size)]
+        attrs = {"axis": axis, "size": size}
+        yield Case("_SlidingWindows", [x], attrs, expected=np.stack(runs, -1))
+    pairs = np.arange(6.0).reshape(3, 2)
+    yield Case("_OverlapAdd", [pairs], {"axis": 0, "size": 2}, expected=np.array([0.0, 3, 7, 5]))
+    yield Case("_OverlapAdd", [pairs.T], {"axis": 0, "size": 3}, expected=np.array([0.0, 3, 7, 5]))
     for begin, size in [
         ([1, 2], [2, -1]),
         ([0, 0], [4, 5]),

@@ -274,6 +274,12 @@ def _dynamic_slice(op: Op, x: Operand, begin: Operand) -> Axes:
     return Axes([labels], labels)
 
 
+@_rule("_SlidingWindows")
+def _sliding_windows(op: Op, x: Operand) -> Axes:
+    labels = _all_but(x.rank, [op.attrs["axis"]])
+    return Axes([labels], [*labels, None])
+
+
 @_rule("StridedSlice")
 def _strided_slice(op: Op, x: Operand, *bounds: Operand) -> Axes:
     """Only slices whose bounds are computed are left as this op."""

@@ -27,8 +27,6 @@ from repertory.tracer.rules.table import (
     vector,
 )
 
-_SHORT_WINDOW = 32  # Up to here, slices are quicker than gathering.
-
 
 def placeholder(array: TracedArray) -> Any:
     """A plain array of this shape that takes no memory, to have NumPy check arguments on."""
@@ -283,13 +281,7 @@ def sliding_window_view(x: Like, window_shape: Any, axis: Any = None) -> Any:
 
     def take(whole: TracedArray) -> TracedArray:
         for along, window in zip(axes, windows, strict=True):
-            count = whole.shape[along] - window + 1
-            if 0 < window <= _SHORT_WINDOW:
-                before = [slice(None)] * along
-                whole = np.stack([whole[(*before, slice(i, i + count))] for i in range(window)], -1)
-            else:
-                places = traced(np.arange(count))[:, None] + np.arange(window)
-                whole = moveaxis(np.take(whole, places, along), along + 1, -1)
+            whole = traced(op("_SlidingWindows", whole, axis=along, size=window))
         return whole
 
     return view_of(x, take, None)

@@ -43,6 +43,11 @@ def _slice(plan: Plan, node: Node, x: View) -> Any:
     return _window(node, x)
 
 
+@rule("_SlidingWindows", is_view=True)
+def _sliding_windows(plan: Plan, node: Node, x: View) -> View:
+    return x.restrided(shape_of(node), (*x.strides, x.strides[node.attrs["axis"]]))
+
+
 @rule("_SliceUpdate", only_moves=True)
 def _update_slice(plan: Plan, node: Node, x: View, value: View) -> View:
     result = plan.copy_of(x)
