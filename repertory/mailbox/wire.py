@@ -173,6 +173,9 @@ class Decoder:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
+        # Until glibc has seen a large block freed, it hands the pages of each medium message back
+        # to the kernel, and faulting them in again takes longer than the journey.
+        np.empty(8 * MAX_FRAME_BYTES, np.uint8)
         # Twice the largest frame, so that an unfinished one always leaves room to read into.
         self._buffer = np.empty(2 * (HEADER.size + MAX_FRAME_BYTES), np.uint8).data
         self._filled = 0

@@ -3,6 +3,7 @@
 import ctypes
 import decimal
 import os
+import resource
 import sys
 import threading
 import time
@@ -63,6 +64,11 @@ def maybe(action, argument):
 def precision(digits):
     decimal.getcontext().prec = digits or decimal.getcontext().prec
     return decimal.getcontext().prec
+
+
+@rp.kernel
+def page_faults():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 @rp.kernel

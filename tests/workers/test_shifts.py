@@ -1,6 +1,7 @@
 """A kernel that has been quick is answered from the device's thread, and nothing else changes."""
 
 import functools
+import platform
 
 import anyio
 import numpy as np
@@ -57,6 +58,18 @@ async def test_crowds_of_every_size_get_results_of_their_own():
                 tasks.start_soon(keep_calling, runtime, seed)
         assert len(kept) == 8 * 28 and all((array == value).all() for array, value in kept)
         kept.clear()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's malloc")
+@quick_on("asyncio")
+async def test_medium_messages_reuse_their_pages():
+    x, faults = np.ones(8_000), []
+    async with open_checked(workers=1) as runtime:
+        for _ in range(3):
+            for _ in range(100):
+                await runtime.run(kernels.twice, x, target=WORKER)
+            faults.append(await runtime.run(kernels.page_faults, target=WORKER))
+    assert faults[2] - faults[1] < 1000
 
 
 @quick_on("asyncio")
