@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -11,6 +12,10 @@ from repertory.tracer.array import TracedArray, cast, fresh, holds_traced, op, t
 from repertory.tracer.rules.delegated import delegate
 from repertory.tracer.rules.shapes import placeholder, reshaped, spread
 from repertory.tracer.rules.table import Like, integers, np, one_axis, rule, unsupported, vector
+
+# A few long runs are quicker to copy than to gather. The length is their mean.
+_MAX_RUNS = 16
+_SHORTEST_RUN = 8
 
 
 def _in_one_dtype(arrays: Any, dtype: Any, casting: str) -> list[TracedArray]:
@@ -154,10 +159,16 @@ def tile(A: Like, reps: Any) -> TracedArray:
 
 
 def _rearranged(a: Like, axis: Any, arrange: Callable[[Any], Any]) -> Any:
-    """Have NumPy rearrange the positions along an axis, and gather the elements likewise."""
+    """Have NumPy rearrange the positions along an axis, and move the elements likewise."""
     x = traced(a)
     x, axis = (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
-    return np.take(x, arrange(np.arange(x.shape[axis])), axis)
+    places = arrange(np.arange(x.shape[axis]))
+    if places.ndim == 1 and places.size >= _SHORTEST_RUN:
+        breaks = np.flatnonzero(np.diff(places) != 1) + 1
+        if len(breaks) < min(_MAX_RUNS, places.size // _SHORTEST_RUN):
+            runs = np.split(places, breaks)
+            return concatenate([slice_along(x, axis, run[0], run[-1] + 1) for run in runs], axis)
+    return np.take(x, places, axis)
 
 
 @rule("repeat")
@@ -234,7 +245,7 @@ def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> 
         return delegate("pad", x, widths.tolist(), mode, **options)
     for axis, width in enumerate(widths):
         if width.any():
-            x = np.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+            x = _rearranged(x, axis, functools.partial(np.pad, pad_width=width, mode=mode))
     return fresh(x)
 
 
