@@ -32,6 +32,7 @@ _COPYING = 0.04
 _TRANSPOSING = 0.15
 _FETCHING = 0.2  # From beyond a core's own caches, and back.
 
+_STREAMING_BOTH = 1.6  # As measured. An argument's vectors seldom start on a line of the cache.
 _WORTH_PACKING = 6  # Times that each element is read.
 _FAR_BYTES = 2**10  # Rows this far apart fall in few of the cache's sets.
 _SLAB_BYTES = 2**22
@@ -164,7 +165,7 @@ def _form(plan: Plan, left: View, right: View, lane: int | None, rank: int) -> _
     tiling = choose_tiling(outputs, tuple(axes[-rank:]), left.dtype.itemsize, plan.target)
     stride = 0 if lane is None else right.strides[lane]
     packs = _can_pack(right) and _is_worth_packing(right, tiling) if stride == 1 else bool(stride)
-    cycles = tiling.cycles
+    cycles = tiling.cycles * (_STREAMING_BOTH if _streams_both(tiling) else 1)
     if packs and not is_constant(right):
         cycles += copy_cycles(tiling.bytes_of(RIGHT), transposes=stride != 1)
     if _is_far(tiling, LEFT, L2_BYTES):
@@ -172,6 +173,15 @@ def _form(plan: Plan, left: View, right: View, lane: int | None, rank: int) -> _
     if order != sorted(order):
         cycles += copy_cycles(tiling.result_bytes, transposes=True)
     return _Form(cycles, left, right, order, tiling, packs)
+
+
+def _streams_both(tiling: Tiling) -> bool:
+    """Whether two large matrices are multiplied as dot products, with whole vectors from each."""
+    rows = math.prod(axis.size for axis in tiling.outputs if axis.is_row)
+    columns = math.prod(axis.size for axis in tiling.outputs if axis.is_column)
+    depth = tiling.depths[-1]
+    is_large = max(rows, columns) * depth.size * tiling.itemsize > L1_BYTES
+    return len(tiling.depths) == 1 and depth.has_lanes and is_large and min(rows, columns) >= 16
 
 
 def _is_worth_packing(right: View, tiling: Tiling) -> bool:
