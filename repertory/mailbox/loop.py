@@ -164,14 +164,17 @@ class _AsyncioLoop(Loop):
                 return None
             if task.cancelling():  # anyio would miss a plain `task.cancel()`.
                 return asyncio.sleep(0)
-            # Most tasks have never entered one of anyio's scopes. Asking it costs a microsecond,
-            # and the first time an import of 20 ms.
+            # Asking anyio costs a microsecond, and the first time an import of 20 ms.
             if (backend := modules.get("anyio._backends._asyncio")) is None:
                 return None
-            in_scopes = getattr(backend, "_task_states", None)
-            if in_scopes is None or task in in_scopes:
-                return anyio.lowlevel.checkpoint_if_cancelled()
-            return None
+            try:
+                state = backend._task_states.get(task)
+                scope = None if state is None else state.cancel_scope
+                if scope is None or not scope._effectively_cancelled:
+                    return None
+            except AttributeError:  # These are anyio's own, so they are only a short cut.
+                pass
+            return anyio.lowlevel.checkpoint_if_cancelled()
 
         self.cancellation_check = cancellation_check
         self.checkpoint = functools.partial(asyncio.sleep, 0)

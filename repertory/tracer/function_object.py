@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +14,7 @@ from repertory.graph.tensors import Tensor
 from repertory.graph.variables import Cell
 
 QUICK_ELEMENTS = 4096  # Up to this many Python objects are converted on the event loop.
+_MAX_RANK = 64
 _SEQUENCES = frozenset({list, tuple})
 _SCALARS = frozenset({bool, int, float, complex, str, bytes})
 
@@ -79,9 +79,10 @@ def is_quick_to_convert(value: Any) -> bool:
         return (
             value.dtype.kind in "biufc" and value.dtype.isnative
         ) or value.size <= QUICK_ELEMENTS
-    level, count = [value], 0
-    while (kinds := set(map(type, level))) and kinds <= _SEQUENCES:
-        if (count := count + sum(map(len, level))) > QUICK_ELEMENTS:
-            return False
-        level = list(itertools.chain.from_iterable(level))
-    return kinds <= _SCALARS or all(issubclass(kind, np.generic) for kind in kinds - _SCALARS)
+    count = 1  # The first item stands for the rest, as converting refuses a ragged list.
+    for _ in range(_MAX_RANK):
+        if type(value) not in _SEQUENCES or not value:
+            break
+        count, value = count * len(value), value[0]
+    is_plain = type(value) in _SCALARS or isinstance(value, np.generic)
+    return count <= QUICK_ELEMENTS and (is_plain or (type(value) in _SEQUENCES and not value))
