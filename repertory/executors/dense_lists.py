@@ -20,8 +20,8 @@ from repertory.executors.trip_counts import constant_of
 from repertory.graph.builder import Builder
 from repertory.graph.control_flow import branches_of, loop_of, with_branches, with_loop
 from repertory.graph.graph import Edge, Graph, Node
-from repertory.graph.passes import prune, tidy
 from repertory.graph.op import Op
+from repertory.graph.passes import prune, tidy
 from repertory.graph.tensors import BOOL, INT32, INT64, NOTHING, NUMERIC, VARIANT, TensorSpec
 from repertory.graph.value import Value, ops
 from repertory.kernels.list_specs import Vacant, item_of, length_of, read_item_shape
