@@ -150,7 +150,7 @@ ON_FIRST_USE = {
         RandomGamma RandomPoisson RandomPoissonV2 RngReadAndSkip StatelessRandomGammaV2
         StatelessRandomGammaV3 StatelessRandomPoisson
     """,
-    "scans": "Cumprod Cumsum CumulativeLogsumexp _Recurrence",
+    "scans": "Cumprod Cumsum CumulativeLogsumexp _Cummax _Cummin _Recurrence",
     "scattering": """
         DynamicPartition DynamicStitch ParallelDynamicStitch ScatterNd TensorScatterAdd
         TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate _DropOverwritten

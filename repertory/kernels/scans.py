@@ -9,11 +9,11 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import FLOATING, INEXACT, NUMERIC, Array, ArrayNamespace
+from repertory.graph.tensors import FLOATING, INEXACT, NUMERIC, REAL, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import index_type
-from repertory.kernels.elementwise import conj
-from repertory.kernels.reductions import accumulator_dtype, single_axis
+from repertory.kernels.elementwise import conj, where
+from repertory.kernels.reductions import accumulator_dtype, extremes_of, single_axis
 
 _SCAN = "x: T, axis: Tidx -> out: T"
 _TIDX = index_type("Tidx")
@@ -89,6 +89,26 @@ class Cumprod(Scan):
     def gradient(self, dy: Value, y: Value, x: Value, axis: Value) -> tuple[Value]:
         before, _ = self.both_kinds(y, x, axis)
         return (self.adjoints(dy, conj(x), axis) * conj(before),)
+
+
+@register("_Cummax _Cummin", _SCAN, T=REAL, Tidx=_TIDX)
+class RunningExtreme(Scan):
+    """At a tie, the gradient goes to the earlier element."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.is_max = self.definition.name == "_Cummax"
+        least, greatest = extremes_of(self.output_dtypes[0])
+        self.__dict__["neutral"] = least if self.is_max else greatest
+
+    def accumulate(self, xp: ArrayNamespace, x: Array, axis: int) -> Array:
+        return (xp.maximum if self.is_max else xp.minimum).accumulate(x, axis)
+
+    def gradient(self, dy: Value, y: Value, x: Value, axis: Value) -> tuple[Value]:
+        before, _ = self.both_kinds(y, x, axis)
+        is_record = (ops.Greater if self.is_max else ops.Less)(x, before)
+        keeps = ops.Cast(ops.LogicalNot(is_record), DstT=x.dtype)
+        return (where(is_record, self.adjoints(dy, keeps, axis), 0),)
 
 
 @register("CumulativeLogsumexp", _SCAN, T=FLOATING, Tidx=_TIDX)

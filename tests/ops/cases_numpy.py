@@ -29,3 +29,9 @@ def cases(rng):
         a, b = draw(rng, (5,), dtype), draw(rng, (3,), dtype)
         yield Case("_Convolve", [a, b], {"is_full": True}, expected=np.convolve(a, b))
         yield Case("_Convolve", [a, b], {"is_full": False}, expected=np.convolve(a, b, "valid"))
+    for name, ufunc in (("_Cummax", np.maximum), ("_Cummin", np.minimum)):
+        for dtype, shape, axis in [("f8", (9,), 0), ("f4", (2, 5, 3), 1), ("i2", (3, 70), -1)]:
+            x = rng.permutation(np.prod(shape)).reshape(shape).astype(dtype) - 4
+            yield Case(name, [x, np.int64(axis)], expected=ufunc.accumulate(x, axis))
+        x = np.array([1, np.inf, -np.inf, np.nan, 2])
+        yield Case(name, [x, np.int64(0)], gradient=False, expected=ufunc.accumulate(x))

@@ -112,7 +112,7 @@ def _reduction(op: Op, x: Operand, axes: Operand) -> Axes:
     return Axes([labels], labels if op.attrs.get("keep_dims") else _without_none(labels))
 
 
-@_rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2 _Recurrence ConcatV2")
+@_rule("Cumsum Cumprod CumulativeLogsumexp _Cummax _Cummin ReverseV2 _Recurrence ConcatV2")
 def _along_last_input(op: Op, *inputs: Operand) -> Axes:
     *xs, axes = inputs
     labels = _all_but(xs[0].rank, axes.constant.flat)

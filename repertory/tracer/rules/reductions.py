@@ -250,6 +250,9 @@ def reduce(
     return np.sum(x, axes, x.dtype, **options)
 
 
+_AS_EXTREME = {np.logical_or: np.maximum, np.logical_and: np.minimum}
+
+
 def accumulate(ufunc: Any, a: Like, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
     if ufunc in (np.add, np.multiply):
         running = np.cumsum if ufunc is np.add else np.cumprod
@@ -258,6 +261,10 @@ def accumulate(ufunc: Any, a: Like, axis: Any = 0, dtype: Any = None, out: Any =
         return NotImplemented
     x, axis = (np.ravel(a), 0) if axis is None else (traced(a), one_axis(axis, a.ndim))
     x = cast(x, ufunc.resolve_dtypes((x.dtype, x.dtype, None))[2] if dtype is None else dtype)
+    if x.dtype.kind == "b" and ufunc in _AS_EXTREME:
+        return cast(accumulate(_AS_EXTREME[ufunc], cast(x, np.dtype(np.uint8)), axis), x.dtype)
+    if ufunc in (np.maximum, np.minimum) and x.dtype.kind in "iuf":
+        return op_with_sizes(x.sizes, "_Cummax" if ufunc is np.maximum else "_Cummin", x, axis)
     reach = 1
     while reach < x.shape[axis]:  # Each round doubles how far back an element has looked.
         later = ufunc(slice_along(x, axis, 0, -reach), slice_along(x, axis, reach))

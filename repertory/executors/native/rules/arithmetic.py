@@ -69,13 +69,16 @@ def _round_to_bfloat16(plan: Plan, node: Node, x: View) -> View:
     return plan.compute("SelectV2", plan.compute("IsNan", x, dtype=BOOL), x, rounded)
 
 
-@rule("Cumsum Cumprod")
+_SCANS = {"Cumsum": "AddV2", "Cumprod": "Mul", "_Cummax": "Maximum", "_Cummin": "Minimum"}
+
+
+@rule(" ".join(_SCANS))
 def _scan(plan: Plan, node: Node, x: View, axis_view: View) -> View:
     axis = single_axis(require_known(axis_view), len(x.shape))
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
     terms, totals = plan.reshape(plan.contiguous(x), shape), plan.new(x.dtype, shape)
     options = {name: node.attrs[name] for name in ("exclusive", "reverse")}
-    plan.add(Scan("AddV2" if node.kind == "Cumsum" else "Mul", terms, totals, **options))
+    plan.add(Scan(_SCANS[node.kind], terms, totals, **options))
     return plan.reshape(totals, x.shape)
 
 
