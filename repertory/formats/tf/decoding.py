@@ -171,7 +171,8 @@ def _listed_values(tensor: Any, dtype: DType) -> Array:
     if tensor.dtype == BFLOAT16:
         return _widened(np.array(tensor.half_val))
     field, stored = _VALUE_FIELDS[dtype.name]
-    return np.array(getattr(tensor, field)).astype(stored).view(dtype)
+    exact = np.uint64 if field == "uint64_val" else None  # Left to guess, NumPy may use floats.
+    return np.array(getattr(tensor, field), exact).astype(stored).view(dtype)
 
 
 def read_varints(data: bytes, count: int, position: int = 0) -> tuple[list[int], int]:
