@@ -122,7 +122,7 @@ class Job:
             stack.append(code.steps(context, self.args))
         answer, failure = self._answer, None
         if self.awaited is not None:
-            failure = self.awaited.exception()
+            failure = self.awaited.take_exception()
             answer = None if failure else self.awaited.result()
         self._answer = self.awaited = None
         while True:
@@ -138,6 +138,7 @@ class Job:
             except Exception as exception:
                 stack.pop()
                 if not stack:
+                    failure = None  # This frame is in its traceback.
                     raise
                 failure = exception
             else:

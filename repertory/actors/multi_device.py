@@ -48,7 +48,7 @@ class Step:
         self.components = [(part, call.child()) for part in entry.parts]
         calls = [component for _, component in self.components]
         for component in calls:  # The first failure is the call's, and cancels the others.
-            component.when_settled(lambda c: (error := c.exception()) and call.fail(error))
+            component.when_settled(lambda c: (error := c.take_exception()) and call.fail(error))
         gather(loop, calls).when_settled(self._conclude)
 
     def send(self, edge: str, tensor: Tensor) -> None:

@@ -103,7 +103,10 @@ class Prefetcher:
             return self._buffer.popleft()
         assert self._end is not None
         error, self._end = self._end, OutOfRangeError("end_of_sequence")
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # Or this frame, which its traceback holds, would keep it alive.
 
     async def _fill(self) -> None:
         loop = current_loop()

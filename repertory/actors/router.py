@@ -343,6 +343,7 @@ class Router(Actor):
             _require_running(parent)
             child = parent.child()
             reply.follow(child)
+            child.when_settled(Call.take_exception)
             self._start(entry, args, child, _Scope(self, root, depth + 1))
 
         self._after(entry.created, start, reply)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from repertory.errors import CancelledError, FailedPreconditionError
+from repertory.errors import CancelledError, Error, FailedPreconditionError
 from repertory.mailbox.cancellation import CancellationManager, Flag
 from repertory.mailbox.loop import Loop, Task, Wake, logger, run_logged, wake_all
 
@@ -116,7 +116,28 @@ class Call(Generic[T]):
                 self._owners_turn = None
                 for action in actions:
                     action()
-        return self.result()
+        return self.take_result()
+
+    def take_exception(self) -> BaseException | None:
+        """As `exception`, for the last reader: only the error's kind and text stay behind.
+
+        A traceback leads back to the call, and that cycle would keep the call's tensors until the
+        garbage collector next made a full pass.
+        """
+        error = self.exception()
+        if isinstance(error, Error) and not self._callbacks:
+            self._error = type(error)(str(error))
+        return error
+
+    def take_result(self) -> T:
+        """As `result`, for the last reader."""
+        if (error := self.take_exception()) is None:
+            value: T = self._value
+            return value
+        try:
+            raise error
+        finally:
+            del error
 
     def in_owners_turn(self, action: Callable[[], object]) -> None:
         """Call `action` once it is known whether the owner's wait is cancelled, if one waits.

@@ -81,7 +81,7 @@ class RuntimeInterface(abc.ABC):
                 if not ended:
                     await current_loop().park(wakes)
                 call = ended.pop(0)
-                results[running.pop(call)] = call.result()
+                results[running.pop(call)] = call.take_result()
                 advance()
 
         with _progress(progress, iterables[0]) as advance:
@@ -98,6 +98,7 @@ class RuntimeInterface(abc.ABC):
             finally:
                 for unfinished in list(running):
                     unfinished.cancel()
+                    unfinished.when_settled(Call.take_exception)
         return results
 
     def prefetch(
