@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import inspect
 
 import anyio
@@ -34,4 +35,12 @@ async def until(condition, timeout=30):
     """Wait for something that another thread or process does."""
     with anyio.fail_after(timeout):
         while not condition():
+            await anyio.sleep(0.001)
+
+
+async def until_collected(condition, timeout=30):
+    """One collection may come too soon: the thread that did the work may not have let go yet."""
+    with anyio.fail_after(timeout):
+        while not condition():
+            gc.collect()
             await anyio.sleep(0.001)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import inspect
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import anyio
 
 import repertory as rp
-from tests.loops import until
+from tests.loops import until_collected
 from tests.workers.kernels import MODULES
 from tests.workers.leaks import until_quiet
 from tests.workers.servers import new_credentials, serving
@@ -103,9 +102,8 @@ class Bench:
             while self._handles:
                 await self.runtime.release(self._handles.pop())
         await self.quiet()
-        if self.runtime.statistics().live_handles:  # Those that `run` made go with the function.
-            gc.collect()
-        await until(lambda: not self.runtime.statistics().live_handles, timeout=10)
+        # The handles that `run` made go with their functions.
+        await until_collected(lambda: not self.runtime.statistics().live_handles, timeout=10)
         assert not any(device.restarts for device in self.runtime.statistics().devices.values())
 
 

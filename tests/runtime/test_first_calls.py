@@ -1,13 +1,11 @@
 """Calls that race their function's instantiation."""
 
-import gc
-
 import anyio
 import numpy as np
 import pytest
 
 import repertory as rp
-from tests.loops import on_both_loops
+from tests.loops import on_both_loops, until_collected
 
 
 @on_both_loops
@@ -44,11 +42,7 @@ async def test_a_first_call_may_be_abandoned_along_with_its_function_or_its_runt
                 del function
                 group.cancel_scope.cancel()
         await runtime.run(rp.function(np.sum), x)
-        gc.collect()
-        with anyio.fail_after(10):
-            while runtime.statistics().live_handles:
-                await anyio.sleep(0.01)
-                gc.collect()
+        await until_collected(lambda: not runtime.statistics().live_handles, timeout=10)
 
 
 @on_both_loops

@@ -1,7 +1,5 @@
 """Instantiating, running and releasing library functions."""
 
-import gc
-
 import anyio
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import repertory as rp
 from repertory import errors
 from repertory.executors.interpreter import interpret
 from tests import functions, probes
-from tests.loops import on_both_loops
+from tests.loops import on_both_loops, until_collected
 from tests.probes import CPU, FLOAT, X
 
 Options = rp.InstantiateOptions
@@ -310,8 +308,7 @@ async def test_handles_of_a_traced_function():
         await runtime.run(double, X)
         assert runtime.statistics().live_handles == 1
         del double
-        gc.collect()
-        assert runtime.statistics().live_handles == 0
+        await until_collected(lambda: runtime.statistics().live_handles == 0)
 
 
 async def test_a_reserved_keyword_that_is_also_a_parameter_raises():
