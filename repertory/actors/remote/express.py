@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from repertory.actors.router import Router
 
 _LONE_CALLS_BEFORE_SPINNING = 4
+_RAISED = CancelledError("Its waiter has had the call's error")
 
 
 class Express:
@@ -157,9 +158,12 @@ class Ticket:
                 self._has_owner = False
                 if action is not None:
                     action()
-        if self._error is not None:
+        if self._error is None:
+            return self.results  # type: ignore[return-value]
+        try:
             raise self._error
-        return self.results  # type: ignore[return-value]
+        finally:  # Its traceback leads here, and the cycle would keep the caller's tensors.
+            self._error = _RAISED
 
     def in_owners_turn(self, action: Callable[[], object]) -> None:
         """As a `Call`'s. It is used once at most."""

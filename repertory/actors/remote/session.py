@@ -273,7 +273,7 @@ class Session(Conversation):
         self._runs.pop(run.request, None)
         if not run.is_answered:
             self._report_build(run.item)
-            error = run.exception() or CancelledError("The call was cancelled")
+            error = run.take_exception() or CancelledError("The call was cancelled")
             self.send_failure(run.request, error, (run.request,))
 
     def _cancel(self, message: Message, body: Bytes | None) -> None:
