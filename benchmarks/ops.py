@@ -18,7 +18,7 @@ from benchmarks import harness
 from benchmarks.harness import against, duration
 from repertory.graph.builder import Builder
 from repertory.graph.tensors import dtype_name, spec_of, string_array
-from repertory.kernels.examples import messages
+from repertory.kernels.example_columns import messages
 from repertory.kernels.tables import Table
 
 TARGET = 0.9

@@ -37,6 +37,7 @@ ON_FIRST_USE = {
     "convolving": "",
     "counting": "Bincount Bucketize DenseBincount HistogramFixedWidth LowerBound UpperBound",
     "ctc": "CTCBeamSearchDecoder CTCGreedyDecoder",
+    "decimals": "",
     "decompositions": "Cholesky Qr SelfAdjointEigV2 Svd _Cholesky _Eigh _Reduced",
     "diagnostics": "Assert Print PrintV2 Timestamp",
     "diagonals": """
@@ -45,6 +46,7 @@ ON_FIRST_USE = {
     """,
     "division": "Div DivNoNan FloorDiv FloorMod Mod MulNoNan TruncateDiv TruncateMod Xdivy",
     "einsum": "Einsum _Einsum",
+    "example_columns": "",
     "examples": "ParseExample ParseExampleV2 ParseSingleExample",
     "extras": "",
     "fake_quantization": """

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,25 +19,12 @@ from repertory.graph.tensors import (
     ArrayNamespace,
     DType,
     Shape,
-    dtype_name,
 )
-from repertory.kernels._schema import message_classes
+from repertory.kernels.example_columns import Column, parse_messages, read_columns
 from repertory.kernels.ragged import by_part, positions_in_rows, sparse_rows, splits_of
 from repertory.kernels.shape_patterns import match_shapes
-from repertory.kernels.strings import StringOp, items_of
-from repertory.mailbox.breathing import breathe
+from repertory.kernels.strings import StringOp
 
-_SCHEMA = """
-message BytesList { repeated bytes value = 1; }
-message FloatList { repeated float value = 1; }
-message Int64List { repeated int64 value = 1; }
-message Feature { oneof kind { BytesList string = 1; FloatList float = 2; Int64List int64 = 3; } }
-message Features { map<string, Feature> feature = 1; }
-message Example { Features features = 1; }
-message Steps { repeated Feature feature = 1; }
-message FeatureLists { map<string, Steps> entry = 1; }
-message SequenceExample { Features context = 1; FeatureLists lists = 2; }
-"""
 FEATURE_DTYPES = {FLOAT32, INT64, STRING}
 _OUTPUTS = (
     "sparse_indices: {0} * int64, sparse_values: *sparse_types, sparse_shapes: {0} * int64, "
@@ -47,64 +32,30 @@ _OUTPUTS = (
 )
 
 
-@functools.cache
-def messages() -> Any:
-    return message_classes("repertory.examples", _SCHEMA)
-
-
-def parse_messages(serialized: Array, kind: str) -> list[Any]:
-    from google.protobuf.message import DecodeError
-
-    if serialized.ndim > 1:
-        raise InvalidArgumentError(
-            f"Expected serialized to be a scalar or a vector, got shape {serialized.shape}"
-        )
-    parse, parsed = getattr(messages(), kind).FromString, []
-    for text in items_of(serialized):
-        try:
-            parsed.append(parse(text))
-        except DecodeError:
-            raise InvalidArgumentError(
-                f"Could not parse example input, value: {text!r:.60}. Pass the bytes of a "
-                f"serialised tf.train.{kind}."
-            ) from None
-    return parsed
-
-
-def name_of(key: bytes) -> str:
-    return key.decode(errors="replace")
-
-
 class Batch:
     """The features of some examples. A lone example gives tensors that have no batch axis."""
 
     def __init__(self, examples: list[Any], shape: tuple[int, ...]) -> None:
         self.examples, self.shape = examples, shape
+        self._read_ahead: dict[tuple[bytes, DType], Column] = {}
 
     @classmethod
     def of(cls, serialized: Array) -> Batch:
         parsed = parse_messages(serialized, "Example")
         return cls([example.features.feature for example in parsed], serialized.shape)
 
-    def rows(self, key: bytes, dtype: DType) -> list[Any]:
-        """Each example's values for a key, or None where it has none."""
-        breathe()
-        wanted = dtype_name(dtype)
-        features: list[Any] = list(map(operator.methodcaller("get", name_of(key)), self.examples))
-        values_of = operator.attrgetter(f"{wanted}.value")
-        rows = [None if feature is None else values_of(feature)[:] for feature in features]
-        for place in [] if all(rows) else [n for n, row in enumerate(rows) if row == []]:
-            if (kind := features[place].WhichOneof("kind")) is None:
-                rows[place] = None
-            elif kind != wanted:
-                raise InvalidArgumentError(
-                    f"Feature {key!r} holds {kind}, but {wanted} is expected"
-                )
-        return rows
+    def _column(self, key: bytes, dtype: DType) -> Column:
+        column = self._read_ahead.pop((key, dtype), None)
+        return column or next(read_columns(self.examples, [key], dtype))
+
+    def _read_together(self, wanted: list[tuple[bytes, DType]]) -> None:
+        for dtype in dict.fromkeys(dtype for _, dtype in wanted):
+            keys = [key for key, own in wanted if own == dtype]
+            for key, column in zip(keys, read_columns(self.examples, keys, dtype), strict=True):
+                self._read_ahead[key, dtype] = column
 
     def ragged(self, key: bytes, dtype: DType) -> tuple[Array, list[int]]:
-        rows = [row or () for row in self.rows(key, dtype)]
-        return np.fromiter(itertools.chain.from_iterable(rows), dtype), [len(row) for row in rows]
+        return self._column(key, dtype)[1:]
 
     def sparse(self, key: bytes, dtype: DType) -> tuple[Array, Array, Array]:
         values, lengths = self.ragged(key, dtype)
@@ -115,6 +66,9 @@ class Batch:
         self, sparse: Iterable[Any], dense: Iterable[Any], ragged: Iterable[Any] = ()
     ) -> list[Array]:
         """Each argument lists those of the method of its name; `ragged` adds the splits' dtype."""
+        sparse, dense, ragged = list(sparse), list(dense), list(ragged)
+        wanted = [(key, dtype) for key, dtype, *_ in sparse + ragged]
+        self._read_together(wanted + [(key, default.dtype) for key, _, default in dense])
         results = by_part(itertools.starmap(self.sparse, sparse))
         results += itertools.starmap(self.dense, dense)
         pairs = []
@@ -132,16 +86,23 @@ class Batch:
             raise InvalidArgumentError(
                 f"The default of feature {key!r} has shape {list(default.shape)}, not {list(shape)}"
             )
-        size, values, fallback = math.prod(shape), [], default.ravel().tolist()
-        for row in self.rows(key, default.dtype):
-            if row is None and not default.size:
-                raise InvalidArgumentError(f"Feature {key!r} is required but could not be found")
-            if row is not None and len(row) != size:
-                raise InvalidArgumentError(
-                    f"Feature {key!r} has {len(row)} values, but its shape is {list(shape)}"
-                )
-            values += fallback if row is None else row
-        return np.fromiter(values, default.dtype, len(values)).reshape(self.shape + shape)
+        size = math.prod(shape)
+        features, values, lengths = self._column(key, default.dtype)
+        if size and lengths.count(size) == len(lengths):
+            return values.reshape(self.shape + shape)
+        is_held = np.fromiter(map(bool, features), bool, len(features))
+        if not (default.size or is_held.all()):
+            raise InvalidArgumentError(f"Feature {key!r} is required but could not be found")
+        if wrong := set(itertools.compress(lengths, features)) - {size}:
+            raise InvalidArgumentError(
+                f"Feature {key!r} has {min(wrong)} values, but its shape is {list(shape)}"
+            )
+        rows = np.empty((len(features), size), default.dtype)
+        if default.size:
+            rows[:] = default.ravel()
+        if size:
+            rows[is_held] = values.reshape(-1, size)
+        return rows.reshape(self.shape + shape)
 
     def _padded(self, key: bytes, inner: tuple[int, ...], padding: Array) -> Array:
         values, lengths = self.ragged(key, padding.dtype)

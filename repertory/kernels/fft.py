@@ -19,6 +19,7 @@ from repertory.kernels.elementwise import cast, conj
 
 _COMPLEX = AttrDef("Tcomplex", "type", np.dtype("complex64"), COMPLEX)
 _REAL = AttrDef("Treal", "type", FLOAT32, frozenset({FLOAT32, FLOAT64}))
+_WORTH_SCALING = 4096
 
 
 @register("_FitTrailing", "x: T, sizes: int64 -> y: T", T=NUMERIC)
@@ -61,6 +62,14 @@ class Transform(Op):
             raise InvalidArgumentError(f"Input must have rank of at least {self.rank}: {shape}")
         return shape[: -self.rank]
 
+    def forward(self, xp: ArrayNamespace, transform: Any, x: Array, sizes: Sequence[int]) -> Array:
+        """NumPy widens single precision to double, at a third of the speed, unless it scales."""
+        if xp is not np or x.size < _WORTH_SCALING or real_dtype(x.dtype) != FLOAT32:
+            return transform(x, sizes, self.axes)
+        scaled = transform(x, sizes, self.axes, norm="forward")
+        scaled[..., None].view(FLOAT32)[...] *= math.prod(sizes)
+        return scaled
+
     def adjoint_of(self, name: str, x: Value) -> Value:
         """A transform's matrix is symmetric, so its adjoint is its conjugate."""
         return conj(x.builder.add(name + self.suffix, conj(x)))
@@ -77,8 +86,9 @@ class ComplexTransform(Transform):
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         if 0 in self.infer(x):
             return x.copy()
-        transform = xp.fft.ifftn if self.definition.name[0] == "I" else xp.fft.fftn
-        return transform(x, axes=self.axes)
+        if self.definition.name[0] == "I":
+            return xp.fft.ifftn(x, axes=self.axes)
+        return self.forward(xp, xp.fft.fftn, x, x.shape[-self.rank :])
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         return (self.adjoint_of(self.definition.name.removesuffix(self.suffix), dy),)
@@ -110,8 +120,9 @@ class RealTransform(Transform):
     def kernel(self, xp: ArrayNamespace, x: Array, lengths: Array) -> Array:
         if 0 in (shape := self.output_shape(x.shape, lengths)) or not x.size:
             return xp.zeros(shape, self.output_dtypes[0])
-        transform = xp.fft.irfftn if x.dtype in COMPLEX else xp.fft.rfftn
-        return transform(x, lengths.tolist(), self.axes)
+        if x.dtype in COMPLEX:
+            return xp.fft.irfftn(x, lengths.tolist(), self.axes)
+        return self.forward(xp, xp.fft.rfftn, x, lengths.tolist())
 
 
 @register(

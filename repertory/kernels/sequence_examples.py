@@ -9,7 +9,8 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import register
 from repertory.graph.tensors import INT64, Array, ArrayNamespace, DType, Shape
-from repertory.kernels.examples import FEATURE_DTYPES, Batch, name_of, parse_messages
+from repertory.kernels.example_columns import name_of, parse_messages
+from repertory.kernels.examples import FEATURE_DTYPES, Batch
 from repertory.kernels.layout import zeros
 from repertory.kernels.ragged import by_part, positions_in_rows, splits_of
 from repertory.kernels.shape_patterns import match_shapes

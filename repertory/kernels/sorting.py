@@ -17,6 +17,7 @@ from repertory.kernels.reductions import single_axis
 
 _COUNT_TYPES = INDEX | {np.dtype("int16")}
 _SHORT_ROW = 64  # Sorting one of these whole is quicker than selecting from it first.
+_CACHED_BYTES = 2**20
 
 
 class AlongAxis(Op):
@@ -89,26 +90,36 @@ class Unpick(Op):
         return (ops._Pick(dy, places, axis=self.axis),)
 
 
+def _reversed_order(x: Array) -> Array:
+    return -x if x.dtype.kind == "f" else ~x
+
+
 def _places_of_greatest(x: Array, count: int) -> Array:
     """The first `count` entries of a stable descending argsort along the last axis."""
-
-    def reversed_order(values: Array) -> Array:
-        return -values if values.dtype.kind == "f" else ~values
-
     size = x.shape[-1]
-    if size > _SHORT_ROW and 0 < count < size // 4:
-        # The maxima of some groups give a bound that few elements reach, in one quick pass.
-        groups = max(4 * count, size // 8)
-        maxima = (
-            x[..., : size - size % groups].reshape(*x.shape[:-1], size // groups, groups).max(-2)
-        )
-        limit = np.partition(maxima, -count)[..., -count:].min(axis=-1, keepdims=True)
-        if not np.isnan(limit).any():
-            rows, places = np.divmod(np.flatnonzero(x >= limit), size)
-            order = np.lexsort([reversed_order(x.reshape(-1, size)[rows, places]), rows])
-            starts = rows.searchsorted(np.arange(limit.size)).reshape(limit.shape)
-            return places[order[starts + np.arange(count)]]
-    return reversed_order(x).argsort(stable=True)[..., :count]
+    if size <= _SHORT_ROW or not 0 < count < size // 4 or not x.size:
+        return _reversed_order(x).argsort(stable=True)[..., :count]
+    rows, step = x.reshape(-1, size), max(1, _CACHED_BYTES // (size * x.itemsize))
+    blocks = [_select(rows[start : start + step], count) for start in range(0, len(rows), step)]
+    return np.concatenate(blocks).reshape(*x.shape[:-1], count)
+
+
+def _select(x: Array, count: int) -> Array:
+    """The maxima of some groups give a bound that few elements reach. Only those are sorted."""
+    height, size = x.shape
+    groups = max(4 * count, size // 8)
+    maxima = np.fmax.reduce(x[:, : size - size % groups].reshape(height, -1, groups), axis=1)
+    limit = _reversed_order(np.partition(_reversed_order(maxima), count - 1)[:, count - 1, None])
+    if np.isnan(limit).any():
+        return _reversed_order(x).argsort(stable=True)[:, :count]
+    found = np.flatnonzero(x >= limit)
+    splits = found.searchsorted(np.arange(height + 1) * size)
+    lengths = np.diff(splits)
+    # A shorter row is padded with its limit, which comes after all its own elements.
+    candidates = limit.repeat(lengths.max(), axis=1)
+    candidates[np.arange(candidates.shape[1]) < lengths[:, None]] = x.take(found)
+    order = _reversed_order(candidates).argsort(stable=True)[:, :count]
+    return found[splits[:-1, None] + order] % size
 
 
 def _top_shape(shape: tuple[int, ...], count: Array) -> tuple[int, ...]:

@@ -30,6 +30,7 @@ from repertory.graph.tensors import (
     DType,
 )
 from repertory.graph.value import Value
+from repertory.kernels.decimals import read_decimals
 from repertory.kernels.elementwise import broadcast_shapes
 from repertory.kernels.layout import check_indices, index_types, read_scalar
 from repertory.kernels.shape_patterns import match_shapes
@@ -38,6 +39,8 @@ from repertory.mailbox.breathing import breathe
 _STRING_TO_STRING = "input: string -> output: string"
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BREATH_ITEMS = 128
+_RUN_ITEMS = 4096
+_MANY_NUMBERS = 512
 
 
 def items_of(tensor: Array) -> Iterable[Any]:
@@ -69,6 +72,14 @@ class StringMap(StringOp):
         results = map(convert, *map(items_of, tensors))
         first = tensors[0]
         return np.fromiter(results, self.output_dtypes[0], first.size).reshape(first.shape)
+
+    def map_runs(self, convert: Callable[[Array], Any], x: Array) -> Array:
+        """For a conversion that is quicker on a whole vector than on each of its elements."""
+        flat, results = x.ravel(), np.empty(x.size, self.output_dtypes[0])
+        for start in range(0, x.size, _RUN_ITEMS):
+            breathe()
+            results[start : start + _RUN_ITEMS] = convert(flat[start : start + _RUN_ITEMS])
+        return results.reshape(x.shape)
 
     def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
         return self.map(self.convert, x)
@@ -223,7 +234,11 @@ class AsString(StringMap):
             return self.map((b"false", b"true").__getitem__, x)
         if x.dtype in COMPLEX:
             return self.map(lambda number: form % (number.real, number.imag), x)
-        return self.map(form.__mod__, x)
+        return self.map(form.__mod__, x) if x.dtype == STRING else self.map_runs(self._written, x)
+
+    def _written(self, numbers: Array) -> Array:
+        text = (self._format + b",") * len(numbers) % tuple(numbers.tolist())
+        return np.fromiter(text.split(b","), STRING, len(numbers))
 
 
 def parse_number(text: bytes, dtype: DType) -> float:
@@ -242,10 +257,20 @@ class ToNumber(StringMap):
     out_type: DType = FLOAT32
 
     def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
-        if b"_" not in b"".join(x.ravel().tolist()):
+        return self.map_runs(self._read, x)
+
+    def _read(self, texts: Array) -> Array:
+        items, is_float = texts.tolist(), self.out_type.kind == "f"
+        if len(items) >= _MANY_NUMBERS:
+            numbers = read_decimals(items, has_points=is_float)
+            if numbers is not None and (
+                is_float or (numbers.astype(self.out_type) == numbers).all()
+            ):
+                return numbers
+        if b"_" not in b"".join(items):
             with contextlib.suppress(ValueError, OverflowError):
-                return self.map(float if self.out_type.kind == "f" else int, x)
-        return self.map(functools.partial(parse_number, dtype=self.out_type), x)
+                return texts.astype(self.out_type)
+        return self.map(functools.partial(parse_number, dtype=self.out_type), texts)
 
 
 @register("EncodeBase64", _STRING_TO_STRING)

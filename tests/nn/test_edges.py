@@ -15,10 +15,11 @@ from repertory import errors
 from repertory.executors.evaluate import evaluate
 from repertory.graph.backprop import vjp
 from repertory.graph.builder import Builder, find_op
-from repertory.graph.tensors import FLOAT32, STRING, TensorSpec, as_tensor
+from repertory.graph.tensors import FLOAT32, INT64, STRING, TensorSpec, as_tensor
 from repertory.graph.value import ops
-from repertory.kernels import text_formats
+from repertory.kernels import example_columns, text_formats
 from tests.ops.case import Case, build
+from tests.ops.cases_irregular import example
 from tests.ops.cases_media import saved
 from tests.ops.running import run_checked
 
@@ -132,3 +133,71 @@ def test_ranks_are_known_where_sizes_depend_on_the_data():
     assert ops.NonMaxSuppressionV2(boxes, scores, 5, 0.5).shape == (None,)
     assert ops.DecodeJpeg(text, channels=3).shape == (None, None, 3)
     assert [part.shape for part in ops.StringSplitV2(text, b" ")] == [(None, 2), (None,), (2,)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.uint32, np.int64])
+def test_many_numbers_are_read_as_a_few_are(dtype):
+    def outcome(texts):
+        try:
+            (numbers,) = run("StringToNumber", as_tensor(texts), out_type=dtype)
+        except errors.InvalidArgumentError:
+            return None
+        return numbers[-1:].tobytes()
+
+    odd = (
+        "-0 -.5 5. . - 1.2.3 1-2 --1 +1 1,2 1_0 1e3 0x1f nan 007 -1 3000000000 0.1 123456.12345678"
+    )
+    for text in [*odd.split(), "", " 1", "1\0", "999999999999999", "9007199254740993"]:
+        assert outcome(["12"] * 600 + [text]) == outcome([text]), text
+
+
+def test_many_decimals_are_rounded_correctly():
+    rng = np.random.default_rng(0)
+    pairs = zip(rng.integers(0, 9, 9000).tolist(), rng.normal(0, 999, 9000), strict=True)
+    texts = [b"%.*f" % pair for pair in pairs]
+    (numbers,) = run("StringToNumber", as_tensor(texts), out_type=np.float64)
+    assert numbers.tolist() == list(map(float, texts))
+    (written,) = run("AsString", numbers, precision=3, width=9, fill="0")
+    assert written.tolist() == [b"%09.3f" % number for number in numbers]
+
+
+def parse_ragged(texts, key, dtype):
+    none, attrs = as_tensor([], STRING), {"num_sparse": 0, "sparse_types": [], "dense_shapes": []}
+    attrs |= {"ragged_value_types": [dtype], "ragged_split_types": [np.int64]}
+    return run("ParseExampleV2", as_tensor(texts), none, none, none, as_tensor([key]), [], **attrs)
+
+
+@pytest.mark.parametrize(("key", "dtype"), [("f", FLOAT32), ("i", INT64), ("s", STRING)])
+def test_a_feature_may_hold_the_marker_that_divides_examples(key, dtype):
+    marker = example_columns._usual_marker(dtype)[0].tolist()
+    texts = [example(**{key: marker * 2}), example(), example(**{key: marker})]
+    values, splits = parse_ragged(texts, key, dtype)
+    assert (values.tolist(), splits.tolist()) == (marker * 3, [0, 2, 2, 3])
+
+
+def test_a_truncated_feature_does_not_run_into_the_next():
+    message = example_columns.messages("bytes").Example.FromString(example(f=[1, 2, 3]))
+    message.features.feature["f"] = message.features.feature["f"][:-8]
+    with pytest.raises(errors.InvalidArgumentError, match="Feature b'f' is not a serialised"):
+        parse_ragged([message.SerializeToString(), example(f=[4])], "f", FLOAT32)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.uint64])
+def test_the_greatest_of_long_rows_with_ties(dtype):
+    x = np.random.default_rng(0).integers(0, 100, (3, 100, 1003)).astype(dtype)
+    x[0, 0] = 7
+    if dtype == np.float32:
+        x[0, 1, ::3], x[2, 99, 2:] = np.nan, np.nan
+    _, places = run("TopKV2", x, np.int32(5))
+    np.testing.assert_array_equal(places, (-x.astype(float)).argsort(stable=True)[..., :5])
+
+
+@pytest.mark.parametrize("shape", [(30, 250), (5000,), (3, 40, 50)])
+def test_large_single_precision_transforms(shape):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    rank = min(len(shape), 2)
+    axes, suffix = range(-rank, 0), "2D" * (rank - 1)
+    (half,) = run("RFFT" + suffix, x, np.int32(shape[-rank:]))
+    np.testing.assert_allclose(half, np.fft.rfftn(x.astype(float), axes=axes), atol=1e-4)
+    (whole,) = run("FFT", np.asfortranarray(x + 1j))
+    np.testing.assert_allclose(whole, np.fft.fft(x.astype(float) + 1j), rtol=1e-6, atol=1e-4)

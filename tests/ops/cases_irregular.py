@@ -3,7 +3,7 @@
 import numpy as np
 
 from repertory.graph.tensors import STRING, as_tensor
-from repertory.kernels.examples import messages
+from repertory.kernels.example_columns import messages
 from tests.ops.case import Case
 from tests.ops.samples import draw, flags
 

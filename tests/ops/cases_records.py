@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from repertory.graph.tensors import STRING, VARIANT, as_tensor
-from repertory.kernels.examples import messages
+from repertory.kernels.example_columns import messages
 from tests.ops.array_samples import MOVABLE, filled, i32, i64
 from tests.ops.case import Case, flatten
 from tests.ops.cases_irregular import INNER, NO_STRINGS, OUTER, example
