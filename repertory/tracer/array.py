@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from repertory.errors import UnimplementedError
-from repertory.graph.tensors import Array, DType, TensorSpec, as_dtype, as_tensor
+from repertory.graph.tensors import STRING, Array, DType, TensorSpec, as_dtype, as_tensor
 from repertory.graph.value import Value, ops
 from repertory.tracer.aliasing import Aliased, View
 from repertory.tracer.bytecode import answer_that_goes_on, is_in_a_call
+from repertory.tracer.given_dtypes import note_dtype, seen_dtype, string_type
 from repertory.tracer.operands import Operand, rules
-from repertory.tracer.trace import active_trace, refuse
+from repertory.tracer.text_flow import is_only_shown
+from repertory.tracer.trace import active_trace, current_trace, refuse
 from repertory.tracer.user_code import is_library
 
 PYTHON_NUMBERS = (bool, int, float, complex)
@@ -44,6 +46,11 @@ _USE_LIKE = (
     "w.dot(x), np.take(table, i, axis=0) for table[i] and np.where for table[mask]; or move code "
     "that needs real arrays into an @rp.kernel"
 )
+_USE_PRINT = (
+    "text made from a traced array would not have its values, which are known only when it runs. "
+    "Pass the text straight to print or a logger, return the array and format it outside, or move "
+    "this code into an @rp.kernel"
+)
 
 
 def _part(name: str) -> Any:
@@ -52,26 +59,32 @@ def _part(name: str) -> Any:
 
 class TracedArray(Aliased, Operand):
     """`is_scalar` marks what NumPy would give as an immutable scalar, not as a 0-d array, and
-    `is_weak` what would be a Python number, which takes the dtype of the array that it meets."""
+    `is_weak` what would be a Python number, which takes the dtype of the array that it meets.
+    `given_dtype` is the dtype that NumPy would show, where that is certain."""
 
-    __slots__ = ("is_scalar", "is_weak")
+    __slots__ = ("given_dtype", "is_scalar", "is_weak")
 
     def __init__(self, value: Value, *, is_scalar: bool = False, is_weak: bool = False) -> None:
         super().__init__(value)
         self.is_scalar = is_scalar or is_weak
         self.is_weak = is_weak
+        self.given_dtype: DType | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """Makes `isinstance` answer as it would for the real thing."""
         if self.is_weak:
             return _PYTHON_TYPES[self.dtype.kind]
-        return self.dtype.type if self.is_scalar else np.ndarray
+        if not self.is_scalar:
+            return np.ndarray
+        return string_type(self) if self.dtype == STRING and _is_for_user() else self.dtype.type
 
     @property
     def dtype(self) -> DType:
         if self.is_weak:
             _only_for_rules()
+        if self._trace.attempt.foreign_dtypes and self._trace.is_open and _is_for_user():
+            return seen_dtype(self)
         return self._value.spec.dtype
 
     @property
@@ -112,22 +125,28 @@ class TracedArray(Aliased, Operand):
 
     @property
     def itemsize(self) -> int:
-        return self.dtype.itemsize
+        return (seen_dtype(self) if self.dtype == STRING else self.dtype).itemsize
 
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
     def __repr__(self) -> str:
-        return f"<traced {self._value.spec}>"
-
-    def __format__(self, format_spec: str) -> str:
-        if not format_spec and not self.is_weak:
-            return repr(self)
-        return format(self.known(_USE_ARRAYS), format_spec)
+        return self._as_text(repr)
 
     def __str__(self) -> str:
-        return format(self)
+        return self._as_text(str)
+
+    def __format__(self, format_spec: str) -> str:
+        return self._as_text(lambda value: format(value, format_spec))
+
+    def _as_text(self, write: Callable[[Any], str]) -> str:
+        is_live = self._trace.is_open and current_trace() is not None
+        if is_live and (
+            self.as_value().constant is not None or not is_only_shown(sys._getframe(2))
+        ):
+            return write(self.known(_USE_PRINT))
+        return f"<traced {self._value.spec}>"
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -234,6 +253,10 @@ class TracedArray(Aliased, Operand):
         return array
 
 
+def _is_for_user() -> bool:
+    return not is_library(sys._getframe(2).f_globals)
+
+
 def _only_for_rules() -> None:
     """To the user's code, a Python number has none of an array's attributes."""
     if not is_library(sys._getframe(2).f_globals):
@@ -280,7 +303,9 @@ def unwrap(value: Any) -> Value:
     if holds_traced(value):
         return rules().joining.stack(value).as_value()  # type: ignore[no-any-return]
     if type(value) is not np.ndarray or value.dtype.kind not in "biufc" or not value.dtype.isnative:
-        value = plain(value)
+        given, value = value, plain(value)
+        if type(given) is np.ndarray:
+            note_dtype(given.dtype)
     return active_trace().constant(value)
 
 
@@ -305,7 +330,14 @@ def traced(value: Any, dtype: Any = None) -> TracedArray:
 
 def cast(value: Any, dtype: Any) -> TracedArray:
     """It may return `value` itself."""
-    dtype = as_dtype(dtype)
+    if (own := as_dtype(dtype)) is not dtype:
+        if own == STRING and np.dtype(dtype).kind != "O":
+            raise refuse(
+                "traced values cannot be converted to NumPy's strings. Do that outside, or in an "
+                "@rp.kernel"
+            )
+        note_dtype(np.dtype(dtype))
+    dtype = own
     if type(value) in PYTHON_NUMBERS:
         with np.errstate(over="ignore"):
             return wrap(active_trace().constant(np.asarray(value, dtype)))
@@ -358,6 +390,8 @@ def view_of(
         put and (lambda whole, part: put(wrap(whole), wrap(part)).as_value()),
     )
     result = TracedArray(view.take(parent.as_value()))
+    if result.dtype == parent.dtype:
+        result.given_dtype = parent.given_dtype
     return result if parent.is_scalar else result.make_view_of(parent, view)
 
 

@@ -6,8 +6,9 @@ import bisect
 import dis
 import itertools
 import operator
+import re
 import weakref
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _CALLS = ("PRECALL", "CALL")
 _OFFSET = operator.attrgetter("offset")
+_FIELD = re.compile(r"{([^{}:!]*)")
 _ADDS_TO_A_LOG = ("append", "add", "extend", "appendleft")
 
 
@@ -44,6 +46,7 @@ class Reads(NamedTuple):
     """Every attribute name that it reads from anything, but for those in `tallied`."""
     tallied: frozenset[str]
     imports: tuple[str, ...]
+    texts: frozenset[str]
     compared_by_identity: frozenset[type]
     """What stands to the right of an `is`: the type of a constant, or `object` for a variable."""
 
@@ -51,7 +54,7 @@ class Reads(NamedTuple):
 _known: weakref.WeakKeyDictionary[CodeType, Reads] = weakref.WeakKeyDictionary()
 
 
-def _instructions(code: CodeType) -> list[dis.Instruction]:
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
     return [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
 
 
@@ -65,13 +68,15 @@ def reads_of(code: CodeType) -> Reads:
         chains: list[Chain] = []
         attributes: dict[bool, set[str]] = {False: set(), True: set()}
         imports: list[str] = []
+        texts: set[str] = set()
         compared: set[type] = set()
         for inner, cells in _with_nested(code, frozenset(code.co_freevars)):
-            instructions = _instructions(inner)
+            instructions = instructions_of(inner)
+            texts |= texts_in(inner.co_consts)
             tallies = _tally_starts(instructions)
             for position, instruction in enumerate(instructions):
                 name, argument = instruction.opname, instruction.argval
-                is_tally = _start(instruction) in tallies
+                is_tally = start_of(instruction) in tallies
                 if name in _LOADS_GLOBAL or (name in _LOADS_CELL and argument in cells):
                     steps = tuple(_steps(instructions, position + 1))
                     chains.append(Chain(name in _LOADS_GLOBAL, argument, steps, is_tally))
@@ -91,9 +96,26 @@ def reads_of(code: CodeType) -> Reads:
             frozenset(attributes[False]),
             frozenset(attributes[True]),
             tuple(imports),
+            frozenset(texts),
             frozenset(compared),
         )
     return known
+
+
+def texts_in(values: Iterable[Any]) -> set[str]:
+    """The strings among these, and in their tuples."""
+    found = set()
+    for value in values:
+        if type(value) is str:
+            found.add(value)
+        elif type(value) in (tuple, frozenset):
+            found |= texts_in(value)
+    return found
+
+
+def fields_in(template: str) -> list[str]:
+    """The attributes that `template.format` would read, as `rate` for "{0.rate}"."""
+    return [name for field in _FIELD.findall(template) for name in re.findall(r"\.(\w+)", field)]
 
 
 def rebound_names(code: CodeType) -> set[str]:
@@ -112,10 +134,10 @@ def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
     class's function, through it: in `int(x)`, `np.int8(x)` and `Model.f(x)`, but not in
     `x.astype(int)`."""
     names, changed = list(code.co_names), bytearray(code.co_code)
-    instructions = _instructions(code)
-    calls = {_start(i) for i in instructions if i.opname.startswith("CALL")} - {None}
+    instructions = instructions_of(code)
+    calls = {start_of(i) for i in instructions if i.opname.startswith("CALL")} - {None}
     for load, following in itertools.pairwise(instructions):
-        if load.opname != "LOAD_GLOBAL" or _start(load) not in calls or load.arg is None:
+        if load.opname != "LOAD_GLOBAL" or start_of(load) not in calls or load.arg is None:
             continue
         if load.argval.endswith(CALLED):  # The function was defined inside such a copy.
             continue
@@ -135,7 +157,7 @@ def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
 def answer_that_goes_on(frame: FrameType) -> bool | None:
     """For a frame that is testing a condition, as in `assert ok` or `if bad: raise`: the answer
     that it needs so as not to raise. None if it is doing anything else."""
-    code = _instructions(frame.f_code)
+    code = instructions_of(frame.f_code)
     position = bisect.bisect_right(code, frame.f_lasti, key=_OFFSET) - 1
     position += code[position].opname in ("TO_BOOL", "COMPARE_OP")
     jump = code[position]
@@ -150,7 +172,7 @@ def answer_that_goes_on(frame: FrameType) -> bool | None:
 
 def is_in_a_call(frame: FrameType) -> bool:
     """Whether compiled code stands between this frame and the one above it."""
-    code = _instructions(frame.f_code)
+    code = instructions_of(frame.f_code)
     return "CALL" in code[bisect.bisect_right(code, frame.f_lasti, key=_OFFSET) - 1].opname
 
 
@@ -177,7 +199,7 @@ def _with_nested(
 
 
 def _ends_call_of(callee: dis.Instruction, instruction: dis.Instruction) -> bool:
-    return instruction.opname in _CALLS and _start(callee) in {_start(instruction)} - {None}
+    return instruction.opname in _CALLS and start_of(callee) in {start_of(instruction)} - {None}
 
 
 def _name_asked_for(instructions: Sequence[dis.Instruction], position: int) -> str | None:
@@ -208,7 +230,7 @@ def _steps(instructions: Sequence[dis.Instruction], position: int) -> Iterator[S
             return
 
 
-def _start(instruction: dis.Instruction) -> tuple[int, int] | None:
+def start_of(instruction: dis.Instruction) -> tuple[int, int] | None:
     """Where its expression begins in the source, if Python has kept that."""
     positions = instruction.positions
     if positions is None or positions.lineno is None or not positions.col_offset:
@@ -221,7 +243,7 @@ def _tally_starts(instructions: Sequence[dis.Instruction]) -> set[tuple[int, int
     starts = set()
     last_attribute: dict[Any, str] = {}
     for instruction, following in itertools.pairwise(instructions):
-        if (start := _start(instruction)) is None:
+        if (start := start_of(instruction)) is None:
             continue
         if instruction.opname in _LOADS_ATTRIBUTE:
             last_attribute[start] = instruction.argval

@@ -23,12 +23,13 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph import trees
 from repertory.tracer.array import TracedArray
-from repertory.tracer.bytecode import ATTRIBUTE_FUNCTIONS, Chain, reads_of
+from repertory.tracer.bytecode import ATTRIBUTE_FUNCTIONS, Chain, fields_in, reads_of, texts_in
 from repertory.tracer.guards import MAX_CHECKED_ITEMS, Found, Guards, is_plain
 from repertory.tracer.reflection import (
     MISSING,
     generator_of,
     has_library_methods,
+    has_library_repr,
     holds_escaped,
     is_library_part,
     is_own_attribute,
@@ -39,6 +40,7 @@ from repertory.tracer.reflection import (
     refiller,
     slots_of,
 )
+from repertory.tracer.text_flow import uses_text
 from repertory.tracer.user_code import OUTPUT_PACKAGES, is_library, is_library_class
 
 _SEQUENCES = (list, tuple, collections.deque)
@@ -47,9 +49,9 @@ _DATA = (*_SEQUENCES, *_MAPPINGS, set, frozenset, np.ndarray)
 _INERT = (np.ufunc, type(np.sum), types.CodeType, types.MemberDescriptorType)
 _LAYOUT = ("shape", "dtype", "ndim", "size", "__len__")
 _READS_ANY_ATTRIBUTE = {*ATTRIBUTE_FUNCTIONS, "vars", "__dict__", "__getattribute__"}
-_READS_ANY_ATTRIBUTE |= {"asdict", "astuple", "attrgetter", "methodcaller"}
+_READS_ANY_ATTRIBUTE |= {"asdict", "astuple", "attrgetter", "methodcaller", "dumps"}
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__"})
-_NEVER_CALLED = frozenset({"__repr__", "__del__", "__init_subclass__", "__annotate_func__"})
+_NEVER_CALLED = frozenset({"__del__", "__init_subclass__", "__annotate_func__"})
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
@@ -73,7 +75,7 @@ class _Watched:
 
 
 class Captures:
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, roots: Iterable[tuple[str, Any]], leaves: Iterable[Any]) -> None:
         self.guards = Guards()
         self.names: set[str] = set()
         """Every global and attribute name that the code reads."""
@@ -81,10 +83,13 @@ class Captures:
         self.compared_by_identity: set[type] = set()
         self.context_vars: list[str] = []
         self.files: set[str] = set()
+        self.texts = texts_in(leaves)
+        """The strings within its reach."""
         self.generators: dict[str, Any] = {}
         """The random generators and the iterators within its reach."""
         self._attributes: set[str] = set()
         self._tallied: set[str] = set()
+        self._uses_text = False
         self._places: list[tuple[Callable[[], Any], Callable[[Any], None], Any, str]] = []
         self._namespaces: list[tuple[dict[str, Any], set[str], str]] = []
         self._fetched: dict[Any, Found] = {}
@@ -95,6 +100,8 @@ class Captures:
         while self._pending and len(self._visited) <= 4 * MAX_CHECKED_ITEMS:
             while self._pending:
                 self._visit(*self._pending.pop())
+            if self.names & {"format", "format_map", "vformat"}:
+                self._attributes.update(*map(fields_in, self.texts))
             for watched in list(self._watched.values()):
                 self._watch_attributes(watched)
         for watched in self._watched.values():
@@ -146,6 +153,7 @@ class Captures:
             return  # The function stored that itself, and never reads what was there before.
         self._visited.add((found.code, is_tally))
         if is_plain(value):
+            self.texts |= texts_in([value])
             if not is_tally:
                 self.guards.equal(found)
         elif (first := self._seen.setdefault((id(value), is_tally), found)) is not found:
@@ -196,6 +204,7 @@ class Captures:
                 self._follow_members(found, items)
             if len(items) > MAX_CHECKED_ITEMS or all(map(is_plain, items.values())):
                 guards.same_items(found, found.code + ".values()" * is_mapping, items.values())
+                self.texts |= texts_in(items.values())
                 if isinstance(value, dict | list):
                     self._places.append((lambda: value, refiller(value), value.copy(), found.path))
                 return
@@ -275,6 +284,8 @@ class Captures:
         self._watch(found)
         reads = reads_of(code)
         self.files.add(code.co_filename)
+        self.texts |= reads.texts
+        self._uses_text = self._uses_text or uses_text(code)
         self._attributes |= reads.attributes
         self._tallied |= reads.tallied
         self.compared_by_identity |= reads.compared_by_identity
@@ -343,6 +354,7 @@ class Captures:
         own = getattr(found.value, "__dict__", {})
         slots = {} if isinstance(found.value, type) else slots_of(found.value)
         is_open = bool(self.names & _READS_ANY_ATTRIBUTE) or has_library_methods(found.value)
+        is_open |= self._uses_text and has_library_repr(found.value)
         for name in [*own, *filter(slots.get, slots)]:
             if not self._may_read(watched, name, is_open):
                 continue
@@ -363,6 +375,8 @@ class Captures:
         if name.startswith("__") and name.endswith("__"):
             if not isinstance(value, type | types.ModuleType):
                 return name == "__wrapped__"
+            if name == "__repr__":
+                return self._uses_text
             if name in _CONSTRUCTORS:
                 return watched.is_constructed or bool(self.names & {"type", "__class__", "replace"})
             return (

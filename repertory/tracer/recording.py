@@ -25,6 +25,7 @@ from repertory.tracer.arguments import Arguments, first_places
 from repertory.tracer.array import TracedArray, read_only, stand_in
 from repertory.tracer.captures import Captures
 from repertory.tracer.function_object import ConcreteFunction
+from repertory.tracer.given_dtypes import USE_NATIVE_ORDER, note_dtype
 from repertory.tracer.guards import Check
 from repertory.tracer.results import Results
 from repertory.tracer.trace import Attempt, Trace, recording, refuse
@@ -80,24 +81,32 @@ class Recorder:
             self._compared = before.compared_by_identity
             return self._record_until_repeated(before)
         except (Exception, SystemExit) as exception:
-            error = errors.from_exception(exception)
-            if before is not None and (replaced := before.restore()):
-                error = InvalidArgumentError(
-                    f"it stores a traced array in {replaced[0]}, which would not happen when the "
-                    "trace runs; the old value has been put back. Return the new value, or keep "
-                    f"it in an rp.Variable. ({error})"
-                )
-            source = self._source or line_of_failure(exception) or self._definition()
-            place = f"function {self._name!r}" + (f", {quote(source)}" if source else "")
-            failure = type(error)(f"Cannot trace {self._name}: {error}").within(place)
-            raise failure.with_traceback(exception.__traceback__) from error.__cause__
+            # No local holds the new error: with its traceback, that would keep the arguments.
+            raise self._failure(exception, before)  # noqa: B904
+
+    def _failure(self, exception: BaseException, before: Captures | None) -> errors.Error:
+        error = errors.from_exception(exception)
+        if before is not None and (replaced := before.restore()):
+            error = InvalidArgumentError(
+                f"it stores a traced array in {replaced[0]}, which would not happen when the "
+                "trace runs; the old value has been put back. Return the new value, or keep "
+                f"it in an rp.Variable. ({error})"
+            )
+        source = self._source or line_of_failure(exception) or self._definition()
+        place = f"function {self._name!r}" + (f", {quote(source)}" if source else "")
+        failure = type(error)(f"Cannot trace {self._name}: {error}").within(place)
+        failure.__cause__ = error.__cause__
+        return failure.with_traceback(exception.__traceback__)
 
     def _definition(self) -> str:
         code = getattr(_innermost(self._function), "__code__", None)
         return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
     def _captures(self) -> Captures:
-        return Captures([(self._name, self._function), *self._arguments.objects(self._names)])
+        return Captures(
+            [(self._name, self._function), *self._arguments.objects(self._names)],
+            self._arguments.leaves,
+        )
 
     def _record_until_repeated(self, before: Captures) -> Recorded:
         previous = self._run_until_accepted(before)
@@ -115,6 +124,7 @@ class Recorder:
                 changed = changed if state == states[path] else f"the state of {path}"
             if difference is None and changed is None:
                 self._check_open_types(run)
+                self._check_open_order(run)
                 library, variables = run.attempt.library, run.attempt.variables
                 concrete = ConcreteFunction(library, run.ref, run.results.packer(), variables)
                 concrete.context_vars = tuple(captures.context_vars)
@@ -138,6 +148,17 @@ class Recorder:
             "values. Use np.maximum or np.minimum"
         )
 
+    def _check_open_order(self, run: _Run) -> None:
+        """A byte order that had to be guessed must make no difference at all."""
+        if not run.attempt.open_order:
+            return
+        with contextlib.suppress(Exception):
+            other = self._run(Attempt(widened=self._is_widened, tries_other_order=True))
+            if other.attempt.refusal is None and self._difference(run, other) is None:
+                return
+        self._source = run.attempt.open_order
+        raise InvalidArgumentError(USE_NATIVE_ORDER)
+
     @staticmethod
     def _difference(one: _Run, other: _Run) -> str | None:
         if one.results.form != other.results.form:
@@ -146,11 +167,11 @@ class Recorder:
 
     def _run_until_accepted(self, before: Captures, watched: Captures | None = None) -> _Run:
         """A refusal may be got round by fixing a scalar's value, or by widening."""
-        names, files = (watched.names, watched.files) if watched else (set(), set())
+        seen = (watched.names, watched.files, watched.texts) if watched else (set(),) * 3
         while True:
             attempt = Attempt(widened=self._is_widened)
             try:
-                with repeatability.refusing_the_outside_world(names, files):
+                with repeatability.refusing_the_outside_world(*seen):
                     run = self._run(attempt)
                 if attempt.refusal is None:
                     return run
@@ -158,8 +179,8 @@ class Recorder:
                 if attempt.refusal is None:
                     raise
             if watched or (self._is_widened and not attempt.needed_values):
-                error, self._source = attempt.refusal
-                raise error
+                kind, message, self._source = attempt.refusal
+                raise kind(message)
             before.restore()
             # Widening comes first: it may make the value unnecessary.
             if self._is_widened:
@@ -195,10 +216,14 @@ class Recorder:
     def _stand_in(self, trace: Trace, position: int) -> TracedArray:
         leaf, name = self._arguments.leaves[position], self._names[position]
         value = trace.builder.argument(graph_name(name), self._arguments.spec(position))
-        if not isinstance(leaf, np.ndarray):
+        array = stand_in(value, leaf)
+        if isinstance(leaf, np.ndarray):
+            note_dtype(leaf.dtype)
+            array.given_dtype = leaf.dtype
+        else:
             trace.attempt.scalars[value.node.name] = position
         return read_only(
-            stand_in(value, leaf),
+            array,
             f"it writes to its argument {name}, or to a view of it, and arguments are never "
             "written to. Write to a .copy(), or use x = x + y in place of x += y",
         )

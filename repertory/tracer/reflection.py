@@ -106,6 +106,11 @@ def has_library_methods(value: Any) -> bool:
     )
 
 
+def has_library_repr(value: Any) -> bool:
+    """Whether it is a plain namespace, which shows all its attributes."""
+    return isinstance(value, types.SimpleNamespace) or "argparse" in packages_of(type(value))
+
+
 def is_own_attribute(value: Any, name: str) -> bool:
     """Whether reading it runs no code."""
     kind = type(value)

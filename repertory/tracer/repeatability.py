@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import io
 import itertools
 import operator
@@ -30,6 +31,9 @@ WAY_OUT = (
 _TIMERS = ("time", "monotonic", "perf_counter", "process_time")
 _CLOCKS = {*_TIMERS, *(f"{name}_ns" for name in _TIMERS)}
 _CLOCKS |= {"localtime", "gmtime", "strftime", "ctime", "asctime", "now", "utcnow", "today"}
+# NumPy and pandas read the clock in compiled code, for these words.
+_MOMENTS = frozenset({"now", "today", "utcnow"})
+_DATES = re.compile(r"datetime64.*|[<>=]?M8.*|(is_)?busday.*|Timestamp|to_datetime|date_range")
 _FILES = re.compile(
     r"open|imread|read_.*|load.*|genfromtxt|fromfile|memmap|exists|is_?(file|dir)|stat"
     r"|get(size|mtime)|(list|scan|iter)dir|r?glob|walk"
@@ -39,7 +43,7 @@ _ENTROPY = frozenset({"default_rng", "urandom", "secrets", "SystemRandom", "uuid
 
 
 @contextlib.contextmanager
-def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[None]:
+def refusing_the_outside_world(names: Set[str], files: Set[str], texts: Set[str]) -> Iterator[None]:
     """Watch this thread's calls, if the code has any of the names that would warrant it.
 
     `files` hold that code. The garbage collector may run other code on this thread at any time.
@@ -47,14 +51,20 @@ def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[Non
     # A RandomState draws entropy before it takes its seed.
     watches_entropy = bool(names & _ENTROPY) and "RandomState" not in names
     watches_files = any(map(_FILES.fullmatch, names))
-    if not (names & _CLOCKS or watches_files or watches_entropy) or sys.getprofile() is not None:
+    watches_dates = not _MOMENTS.isdisjoint(map(str.lower, texts | names))
+    if (
+        not (names & _CLOCKS or watches_files or watches_entropy or watches_dates)
+        or sys.getprofile() is not None
+    ):
         yield
         return
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
+        is_own = frame.f_code.co_filename in files
+        if event == "call" and is_own and watches_dates and (line := _line_with_a_date(frame)):
+            refuse(f"it reads the clock. {WAY_OUT}", source=line)
         if event != "c_call":
             return
-        is_own = frame.f_code.co_filename in files
         if is_own and function.__name__ in _CLOCKS and _is_clock(function):
             refuse(f"it reads the clock. {WAY_OUT}")
         elif function.__name__ == "urandom" and watches_entropy:
@@ -69,6 +79,14 @@ def refusing_the_outside_world(names: Set[str], files: Set[str]) -> Iterator[Non
         yield
     finally:
         sys.setprofile(None)
+
+
+def _line_with_a_date(frame: FrameType) -> str:
+    for instruction in dis.get_instructions(frame.f_code):
+        word, positions = instruction.argval, instruction.positions
+        if type(word) is str and _DATES.fullmatch(word) and positions is not None:
+            return f"{frame.f_code.co_filename}:{positions.lineno}"
+    return ""
 
 
 def _is_housekeeping(frame: FrameType) -> bool:

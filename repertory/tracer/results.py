@@ -30,11 +30,6 @@ class Results:
             if is_numeric(leaf) and not is_setting and not isinstance(leaf, enum.Enum):
                 self._template.append(_OUTPUT)
                 self.paths.append(f"result{path.text}")
-            elif type(leaf) is str and "<traced " in leaf:
-                raise refuse(
-                    f"result{path.text} is text made from a traced array, whose values are known "
-                    "only when it runs. Return the array, and format it outside"
-                )
             elif is_plain(leaf) or isinstance(leaf, enum.Enum):
                 self._template.append(leaf)
             else:

@@ -11,7 +11,7 @@ from repertory.errors import Error, InvalidArgumentError
 from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge
 from repertory.graph.library import FunctionLibrary
-from repertory.graph.tensors import STRING, Array
+from repertory.graph.tensors import STRING, Array, DType
 from repertory.graph.value import Value
 from repertory.graph.variables import Cell
 from repertory.tracer.constants import is_immutable
@@ -26,12 +26,22 @@ ESCAPED = (
 class Attempt:
     """What the traces of one call share: the function's own, and its branches' and bodies'."""
 
-    def __init__(self, *, widened: bool = False, tries_other_types: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        widened: bool = False,
+        tries_other_types: bool = False,
+        tries_other_order: bool = False,
+    ) -> None:
         self.library = FunctionLibrary()
         self.widened = widened
         self.open_type = ""
         """The first line whose type depends on values, as that of `max(x[0], 0)` does."""
         self.tries_other_types = tries_other_types
+        self.foreign_dtypes: set[DType] = set()
+        self.open_order = ""
+        """The first line that reads a dtype whose byte order is not known."""
+        self.tries_other_order = tries_other_order
         self.has_python_bool = False
         self.checks = 0
         self.widener: Any = None
@@ -39,7 +49,7 @@ class Attempt:
         self.scalars: dict[str, int] = {}
         """For each argument whose value Python may ask for, its position among the leaves."""
         # Kept here as well as raised, since NumPy or the user's code may swallow an exception.
-        self.refusal: tuple[Error, str] | None = None
+        self.refusal: tuple[type[Error], str, str] | None = None
         self.needed_values: set[int] = set()
 
 
@@ -69,12 +79,11 @@ def recording(trace: Trace | None) -> Iterator[None]:
         _current.trace = previous
 
 
-def refuse(message: str, kind: type[Error] = InvalidArgumentError) -> Error:
+def refuse(message: str, kind: type[Error] = InvalidArgumentError, source: str = "") -> Error:
     """An error for code that would work on plain arrays. Catching it does not save the trace."""
-    error = kind(message)
     if (trace := _current.trace) is not None and trace.attempt.refusal is None:
-        trace.attempt.refusal = (kind(message), user_line())
-    return error
+        trace.attempt.refusal = (kind, message, source or user_line())
+    return kind(message)
 
 
 class Trace:

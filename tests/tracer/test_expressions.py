@@ -116,7 +116,7 @@ LAYOUTS = [
 def test_the_layout_of_an_argument_changes_nothing(run, layout):
     function, args = as_function(
         "x.reshape(-1), np.tanh(x) @ x.T, c.sum(1), x[:, j], np.sort(c), s + 1, e.sum(0), x, "
-        "np.linalg.solve(a, d), x.view(np.int32), i // 2, np.fft.rfft(d), np.where(m, x, i)"
+        "np.linalg.solve(a, d), x.astype(x.dtype), i // 2, np.fft.rfft(d), np.where(m, x, i)"
     )
     traced, odd = rp.function(function), [layout(x) for x in args]
     assert_same(run(traced, *odd), function(*args))

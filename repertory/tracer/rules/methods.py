@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from repertory.tracer.array import TracedArray, fresh, op, perhaps_view_of, traced
+from repertory.tracer.given_dtypes import USE_NATIVE_ORDER, possible_dtypes
 from repertory.tracer.rules.table import Like, call_function, np, unsupported, writable
-from repertory.tracer.trace import active_trace
+from repertory.tracer.trace import active_trace, refuse
 
 _SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean "
@@ -64,8 +65,10 @@ def _sort(x: TracedArray, axis: int = -1, kind: Any = None, *, stable: Any = Non
 
 
 def _view(x: TracedArray, dtype: Any = None) -> Any:
-    if dtype is None or np.dtype(dtype) == x.dtype:
+    if dtype is None or {np.dtype(dtype)} == possible_dtypes(x):
         return x[...]
+    if not all(each.isnative for each in (np.dtype(dtype), *possible_dtypes(x))):
+        raise refuse(USE_NATIVE_ORDER)
     if np.dtype(dtype).itemsize != x.itemsize or "b" in (np.dtype(dtype).kind, x.dtype.kind):
         raise unsupported(f"a view of {x.dtype} as {np.dtype(dtype)}", "Use .astype()")
     return perhaps_view_of(x, op("Bitcast", x, type=np.dtype(dtype)))

@@ -15,6 +15,7 @@ from repertory.tracer.array import (
     traced,
     view_of,
 )
+from repertory.tracer.given_dtypes import possible_dtypes, seen_dtype
 from repertory.tracer.rules.table import (
     Like,
     axes_of,
@@ -240,7 +241,11 @@ def astype(x: Like, dtype: Any, /, *, copy: bool = True, device: Any = None) -> 
     result = cast(x, dtype)
     if x.is_scalar:
         return TracedArray(result.as_value(), is_scalar=True)
-    return fresh(result) if copy or result is not x else x
+    if not copy and result is x and possible_dtypes(x) == {np.dtype(dtype)}:
+        return x
+    result = fresh(result) if copy or result is not x else perhaps_view_of(x, x)
+    result.given_dtype = np.dtype(dtype)
+    return result
 
 
 @rule("shape")
@@ -270,7 +275,7 @@ def isrealobj(x: Like) -> bool:
 
 @rule("can_cast")
 def can_cast(from_: Like, to: Any, casting: str = "safe") -> Any:
-    return np.can_cast(traced(from_).dtype, to, casting)
+    return np.can_cast(seen_dtype(traced(from_)), to, casting)
 
 
 @rule("lib.stride_tricks.sliding_window_view", keeps_aliases=True)

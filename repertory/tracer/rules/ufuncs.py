@@ -19,6 +19,7 @@ from repertory.tracer.array import (
     traced,
     with_sizes,
 )
+from repertory.tracer.given_dtypes import possible_dtypes
 from repertory.tracer.rules.table import (
     RULES,
     UFUNC_METHODS,
@@ -210,18 +211,23 @@ def call(
 
 def _new(result: TracedArray) -> Any:
     new = renewed(result)
-    new.is_scalar = not new.ndim
+    new.is_scalar, new.given_dtype = not new.ndim, new.dtype
     return new
 
 
 def _in_loop_dtypes(ufunc: Any, inputs: Any, dtype: Any, casting: str) -> list[TracedArray]:
-    inputs = [x if is_traced(x) or type(x) in PYTHON_NUMBERS else traced(x) for x in inputs]
+    given, inputs = (
+        inputs,
+        [x if is_traced(x) or type(x) in PYTHON_NUMBERS else traced(x) for x in inputs],
+    )
     kinds = [x.__class__ if is_weak(x) else x.dtype for x in inputs]
     kinds = [BOOL if kind is bool else kind for kind in kinds]
     signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
     if any(kind is not int and kind is not float and kind == STRING for kind in kinds):
         if ufunc.__name__ not in ("equal", "not_equal") or kinds[0] != kinds[1]:
             raise unsupported(f"np.{ufunc.__name__} of strings")
+        if {_string_kind(x) for x in given} > {"S"} and "O" not in map(_string_kind, given):
+            raise unsupported("a comparison of bytes with str", "Make both the same")
         return list(inputs)
     options = {} if dtype is None else {"signature": signature}
     loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **options)
@@ -230,6 +236,10 @@ def _in_loop_dtypes(ufunc: Any, inputs: Any, dtype: Any, casting: str) -> list[T
     if ufunc.__name__ in _COMPARISONS and any(kind is int for kind in kinds):
         return _for_comparing_with_an_int(inputs, loop)
     return [checked_cast(x, wanted) for x, wanted in zip(inputs, loop, strict=False)]
+
+
+def _string_kind(x: Like) -> str:
+    return max(d.kind for d in possible_dtypes(x)) if is_traced(x) else np.asarray(x).dtype.kind
 
 
 def _for_comparing_with_an_int(inputs: Any, loop: Any) -> list[TracedArray]:

@@ -1,0 +1,190 @@
+"""What a stand-in cannot show as the real array would: its text, and a dtype that graphs lack."""
+
+import dataclasses
+import io
+import logging
+import pprint
+import types
+
+import numpy as np
+import pytest
+
+import repertory as rp
+from tests.tracer.comparing import assert_same, check, refused
+from tests.tracer.test_traps import X, counting, follows
+
+BIG = X.astype(">f8")
+WORDS = np.array(["ab", "cde"])
+
+
+def _describe(x):
+    return f"mean {x.mean():.2f}"
+
+
+def _through_a_variable(x):
+    text = f"value {x}"
+    print(text)
+    return x * ("nan" in text)
+
+
+def _through_a_list(x):
+    parts = []
+    parts.append(str(x))
+    return x * len(parts[0])
+
+
+def _through_a_buffer(x):
+    print(x, file=(buffer := io.StringIO()))
+    return x * len(buffer.getvalue())
+
+
+def _in_a_branch(x):
+    if "nan" in str(x):
+        print("bad")
+        return -x
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * len(str(x)),
+        lambda x: x * len(repr([x])),
+        lambda x: str(x).upper(),
+        lambda x: x * {"0.0": 2}.get("%s" % x[0], 1),  # noqa: UP031
+        lambda x: x * ("{}".format(x[0]) == "0.0"),  # noqa: UP032
+        lambda x: x * len({f"{v}" for v in x}),
+        lambda x: x * len(set(map(str, x))),
+        lambda x: x * len("".join(str(v) for v in x)),
+        lambda x: x * len(_describe(x)),
+        lambda x: x * len(pprint.pformat(x)),
+        lambda x: x * np.log(len(str(x))),
+        _through_a_variable,
+        _through_a_list,
+        _through_a_buffer,
+        _in_a_branch,
+    ],
+)
+def test_text_that_is_used_as_data_is_refused(run, function):
+    with refused("format it outside", "test_text_and_dtypes.py"):
+        run(rp.function(function), X)
+
+
+def test_text_that_is_only_shown_is_harmless(run, capsys):
+    def talkative(x, rate):
+        print(x, f"{x.sum():.3f} at {rate:g}", [x], {"x": x}, "big" if len(x) > 9 else "small")
+        message = "now " + _describe(x)
+        message += f" and {x!r}"
+        print(message.upper(), sep="")
+        logging.getLogger("talk").warning("%s %r", message, x)
+        print(", ".join(f"{v:.1f}" for v in x), [str(v) for v in x])
+        pprint.pprint({"x": x})
+        return x * rate
+
+    function, traces = counting(talkative)
+    assert_same(run(function, X, 0.5), X / 2)
+    assert "<traced float64[4]>" in capsys.readouterr().out
+    traces.clear()
+    assert_same(run(function, X, 2.0), X * 2)
+    assert not traces
+
+
+def test_text_of_known_values_is_the_real_text(run):
+    def function(x, rate):
+        return np.array([x[0], x[1]]), repr(rate), f"{rate:.2f}", str(np.arange(3))
+
+    for rate in (0.5, np.float32(2)):
+        check(run, function, X, rate)
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float
+
+
+TEMPLATE = "{box.rate:>5}"
+
+
+@pytest.mark.parametrize("make", [Settings, lambda rate: types.SimpleNamespace(rate=rate)])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda box: float("{0.rate}".format(box)),  # noqa: UP030, UP032
+        lambda box: float(TEMPLATE.format(box=box)),
+        lambda box: len(repr(box)),
+        lambda box: len(f"{box}"),
+        lambda box: len("is %s" % box),  # noqa: UP031
+    ],
+)
+def test_attributes_that_are_read_by_way_of_text(run, make, read):
+    box = make(1.0)
+    follows(run, lambda x: x * read(box), lambda: setattr(box, "rate", 2.25))
+
+
+def test_a_key_made_of_text_does_not_open_other_attributes(run):
+    box = types.SimpleNamespace(weights={"w0": 2.0}, data=np.zeros(10**6))
+    holder = [box]
+    check(run, lambda x: sum(x * b.weights[f"w{i}"] for i, b in enumerate(holder)), X)
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        lambda word: np.datetime64("now"),
+        lambda word: np.datetime64(word),
+        lambda word: np.array("Today", "datetime64[D]"),
+        lambda word: np.busday_offset(word, 0, "forward"),
+    ],
+)
+def test_the_present_as_a_date_is_refused(run, moment):
+    function = rp.function(lambda x, word: x + moment(word).astype(int))
+    with refused("reads the clock", line="lambda word: np."):
+        run(function, X, "today")
+
+
+def test_a_fixed_date_is_fine(run):
+    check(run, lambda x: x + np.datetime64("2020-01-01").astype(int), X)
+
+
+def test_an_argument_and_its_views_show_their_own_dtype(run):
+    def function(x):
+        seen = [x.dtype == np.float64, x.dtype.isnative, x.itemsize, x.nbytes, x[::-1].dtype.str]
+        return seen, x.dtype.kind, np.can_cast(x, "U2"), np.can_cast(x, float, "no")
+
+    for x in (X, BIG, WORDS, WORDS.astype("S"), WORDS.astype(object)):
+        check(run, function, x)
+
+
+def test_byte_order_of_what_comes_from_an_argument(run):
+    def function(x):
+        copy = x.copy()
+        seen = [(x + 1).dtype.str, x[0].dtype.str, x.astype(">f4").dtype.str, copy.dtype.kind]
+        return seen, np.zeros(2, copy.dtype) + x.astype(float).dtype.isnative
+
+    check(run, function, BIG)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x * (x.copy().dtype == np.float64), BIG),
+        (lambda x: np.sort(x).dtype.str, BIG),
+        (lambda x: x.view(np.int64), BIG),
+        (lambda x: x.astype(">f8").view(np.int64), X),
+        (lambda x: x.view(x.dtype.newbyteorder()), X),
+    ],
+)
+def test_what_depends_on_an_open_byte_order_is_refused(run, function, x):
+    with refused("newbyteorder", line="lambda x: "):
+        run(rp.function(function), x)
+
+
+def test_strings_are_seen_as_they_would_be_or_refused(run):
+    check(run, lambda x: (isinstance(x[0], str), isinstance(x[0], bytes), x == "ab"), WORDS)
+    for function, phrase in (
+        (lambda x: np.concatenate([x, x]).dtype.itemsize, "width"),
+        (lambda x: x == b"ab", "bytes with str"),
+        (lambda x: x.astype("U1") == "a", "@rp.kernel"),
+    ):
+        with refused(phrase):
+            run(rp.function(function), WORDS)
