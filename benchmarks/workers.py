@@ -30,6 +30,7 @@ SMALL = np.arange(16, dtype=np.float32)
 LARGE_SIZE = 16 << 20
 ROUNDS = 7
 ROUND_SECONDS = 0.1
+START_SECONDS = 7
 TLS_PEER = "TensorFlow gRPC"
 START_PEERS = ("Ray actor", "Dask actor", "xoscar")
 
@@ -104,26 +105,25 @@ def paused(processes):
         signal_all(signal.SIGCONT)
 
 
-async def time_to_start(opening, exits):
+async def time_to_start(name):
+    """From before the system's import. NumPy and the event loop have been imported for all."""
     began = time.perf_counter()
-    worker = await exits.enter_async_context(opening)
-    await worker.call(SMALL)
-    return worker, time.perf_counter() - began
+    async with PEERS.get(name, worker_peers.repertory)() as worker:
+        await worker.call(SMALL)
+        return time.perf_counter() - began
 
 
 async def race(name):
-    """The medians of one peer, and of ours on each loop. For "repertory", only its start."""
+    """The medians of one peer, and of ours on each loop."""
     async with contextlib.AsyncExitStack() as exits:
-        peer, start = await time_to_start(PEERS.get(name, worker_peers.repertory)(), exits)
-        if name not in PEERS:
-            return start
+        peer = await exits.enter_async_context(PEERS[name]())
         await warm_up(peer)
         peer_processes = psutil.Process().children(recursive=True)
         kinds = {loop: (loop, worker_peers.repertory()) for loop in LOOPS}
         if name == TLS_PEER:
             kinds |= {f"{loop}, TLS": (loop, worker_peers.repertory_over_tls()) for loop in LOOPS}
         runners = {label: exits.enter_context(ours(*kind)) for label, kind in kinds.items()}
-        figures = {"start": {name: start}}
+        figures = {}
         for row, measure in MEASURES.items():
             samples = {label: [] for label in (name, *runners)}
             for _ in range(ROUNDS):
@@ -137,12 +137,24 @@ async def race(name):
         return figures
 
 
-def in_new_process(name):
-    command = [sys.executable, "-m", "benchmarks.workers", "--race", name]
+IN_NEW_PROCESS = {"race": race, "start": time_to_start}
+
+
+def in_new_process(task, name):
+    command = [sys.executable, "-m", "benchmarks.workers", "--task", task, name]
     ended = subprocess.run(command, capture_output=True, text=True)
     if ended.returncode:
         raise SystemExit(f"{name} failed:\n{ended.stderr}")
     return json.loads(next(line for line in ended.stdout.splitlines() if line[:2] == "= ")[2:])
+
+
+def race_to_start(name):
+    """Take turns, for as long as the peer's pace allows."""
+    pairs, deadline = [], time.perf_counter() + START_SECONDS
+    while time.perf_counter() < deadline:
+        pairs.append([in_new_process("start", contender) for contender in (name, "repertory")])
+    medians = map(statistics.median, zip(*pairs, strict=True))
+    return dict(zip((name, "asyncio"), medians, strict=True))
 
 
 def cells(figures, label):
@@ -154,11 +166,8 @@ def compare_with_peers(names):
     races = {}
     print_header("Race", "Contender", "Round trip", f"{CALLERS} callers", "64 MB", "Start")
     for name in names:
-        figures = races[name] = in_new_process(name)
-        starts = figures["start"]
-        if name in START_PEERS:
-            start = statistics.median(in_new_process("repertory") for _ in range(3))
-            starts["asyncio"] = start
+        figures = races[name] = in_new_process("race", name)
+        starts = figures["start"] = race_to_start(name) if name in START_PEERS else {}
         for label in figures["round trip"]:
             contender = label if label == name else f"repertory, {label}"
             start = duration(starts[label]) if label in starts else ""
@@ -277,10 +286,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
-    parser.add_argument("--race", help=argparse.SUPPRESS)
+    parser.add_argument("--task", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.race:
-        print("\n=", json.dumps(harness.run_on("asyncio", race, options.race)))
+    if options.task:
+        task, name = options.task
+        print("\n=", json.dumps(harness.run_on("asyncio", IN_NEW_PROCESS[task], name)))
         return
     print(harness.machine())
     if "peers" in options.sections:

@@ -5,27 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 from repertory import errors
 from repertory import kernels as _kernels  # noqa: F401 (importing it registers the ops)
-from repertory.actors.directory import Pool
-from repertory.actors.handles import Handle, InstantiateOptions
-from repertory.executors.registry import register_executor
-from repertory.graph.attrs import FunctionRef
-from repertory.graph.function_def import FunctionDef, node
-from repertory.graph.library import FunctionLibrary
-from repertory.mailbox.call import Call
-from repertory.mailbox.cancellation import CancellationManager
-from repertory.runtime.core import Runtime
-from repertory.runtime.opening import open_runtime
-from repertory.runtime.settings import run_options
 
 if TYPE_CHECKING:
     from repertory import extend, testing
+    from repertory.actors.directory import Pool
+    from repertory.actors.handles import Handle, InstantiateOptions
     from repertory.actors.remote.options import WorkerOptions
     from repertory.actors.remote.ray_cluster import RayCluster
     from repertory.drawing import draw
+    from repertory.executors.registry import register_executor
     from repertory.formats.graph_def import load_graph_def
     from repertory.formats.saved_model import load_saved_model
+    from repertory.graph.attrs import FunctionRef
+    from repertory.graph.function_def import FunctionDef, node
+    from repertory.graph.library import FunctionLibrary
+    from repertory.mailbox.call import Call
+    from repertory.mailbox.cancellation import CancellationManager
     from repertory.runtime import debug
     from repertory.runtime.blocking import BlockingRuntime, open_blocking_runtime
+    from repertory.runtime.core import Runtime
+    from repertory.runtime.opening import open_runtime
+    from repertory.runtime.settings import run_options
     from repertory.tracer import random
     from repertory.tracer.constants import constant
     from repertory.tracer.control_flow import cond, while_loop
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# These load on first use, so that a program pays only for the parts that it needs.
+# These load on first use, so that a program, or a worker, pays only for the parts that it needs.
 _LAZY_MODULES = {
     "debug": "runtime.debug",
     "extend": "extend",
@@ -46,7 +46,16 @@ _LAZY_MODULES = {
 }
 _LAZY_NAMES = {
     "BlockingRuntime": "runtime.blocking",
+    "Call": "mailbox.call",
+    "CancellationManager": "mailbox.cancellation",
+    "FunctionDef": "graph.function_def",
+    "FunctionLibrary": "graph.library",
+    "FunctionRef": "graph.attrs",
+    "Handle": "actors.handles",
+    "InstantiateOptions": "actors.handles",
+    "Pool": "actors.directory",
     "RayCluster": "actors.remote.ray_cluster",
+    "Runtime": "runtime.core",
     "Variable": "tracer.variable",
     "WorkerOptions": "actors.remote.options",
     "check_cancelled": "tracer.kernel",
@@ -59,8 +68,12 @@ _LAZY_NAMES = {
     "kernel": "tracer.kernel",
     "load_graph_def": "formats.graph_def",
     "load_saved_model": "formats.saved_model",
+    "node": "graph.function_def",
     "open_blocking_runtime": "runtime.blocking",
+    "open_runtime": "runtime.opening",
+    "register_executor": "executors.registry",
     "remote_call": "tracer.devices",
+    "run_options": "runtime.settings",
     "stop_gradient": "tracer.grad",
     "value_and_grad": "tracer.grad",
     "while_loop": "tracer.control_flow",

@@ -10,7 +10,6 @@ Each socket, and the credentials file, is an inherited descriptor. People run `r
 
 from __future__ import annotations
 
-import asyncio
 import gc
 import importlib
 import os
@@ -21,9 +20,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from repertory.actors.remote.session import Session
-from repertory.errors import NotFoundError, UnavailableError
-from repertory.kernels.python_call import allow_modules
-from repertory.mailbox.loop import current_loop
+from repertory.errors import Error, NotFoundError, UnavailableError
+from repertory.mailbox.call import Call
+from repertory.mailbox.wire_loop import BareLoop
 
 if TYPE_CHECKING:
     import ssl
@@ -42,15 +41,23 @@ def import_modules(names: Sequence[str]) -> None:
 
 def serve_clients(listener: socket.socket, context: ssl.SSLContext, modules: Sequence[str]) -> None:
     """Serve until a signal ends the process."""
+    import asyncio
+
     from repertory.actors.remote.server import serve
+    from repertory.kernels.python_call import allow_modules
 
     allow_modules(modules)
     asyncio.run(serve(listener, context))
 
 
-async def _serve_parent(sock: socket.socket, descriptors: socket.socket | None = None) -> None:
-    allow_modules(None)
-    reason = await Session(current_loop(), sock, descriptors).ended
+def _serve_parent(sock: socket.socket, descriptors: socket.socket | None = None) -> None:
+    loop = BareLoop()
+    Session(loop, sock, descriptors).ended.when_settled(_exit)
+    loop.run_forever()
+
+
+def _exit(ended: Call[Error]) -> None:
+    reason = ended.result()
     is_clean = isinstance(reason, UnavailableError)
     if not is_clean:
         print(f"repertory worker: {reason}", file=sys.stderr)
@@ -66,7 +73,7 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     import_modules(modules)
     if role == "parent":
-        asyncio.run(_serve_parent(*[socket.socket(fileno=number) for number in descriptors]))
+        _serve_parent(*[socket.socket(fileno=number) for number in descriptors])
     else:
         from repertory.mailbox.wire_tls import load_credentials
 

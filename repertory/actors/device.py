@@ -136,13 +136,17 @@ class DeviceActor(Endpoint):
             plan.record(perf_counter() - began)
 
     async def close(self, grace: float) -> None:
+        with anyio.move_on_after(grace):
+            for lane in self.begin_closing():
+                await lane.wait_until_ended()
+
+    def begin_closing(self) -> list[Lane]:
+        """It is closed once these lanes have ended."""
         self.state = CLOSED
         self.items.clear()
         if self._builder.is_running or len(self.flr):
             self._builder.submit(self.flr.free_all)
-        with anyio.move_on_after(grace):
-            for lane in (self._builder, self._compute.lane):
-                await lane.wait_until_ended()
+        return [self._builder, self._compute.lane]
 
     @handles(messages.Instantiate)
     def _pass_on_instantiate(self, message: messages.Instantiate) -> None:

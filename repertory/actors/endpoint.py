@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import os
-import random
 from typing import Any
 
 from repertory.actors import messages
@@ -17,7 +16,7 @@ CLOSED = "closed"
 
 
 def new_incarnation() -> int:
-    return random.SystemRandom().randrange(1, 2**64)
+    return int.from_bytes(os.urandom(8)) or 1
 
 
 class Endpoint(Actor):

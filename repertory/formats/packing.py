@@ -28,6 +28,7 @@ from repertory.graph.tensors import (
     frozen,
     string_array,
 )
+from repertory.kernels import find_variant
 from repertory.mailbox.breathing import breathe
 from repertory.mailbox.wire import Body, Bytes, ProtocolError
 
@@ -237,7 +238,7 @@ class Unpacker(_Metered):
             return array
         if code == _STRING:
             return self._strings(shape, *data)
-        if code != _VARIANT or (kind := Variant.kinds.get(shape)) is None:
+        if code != _VARIANT or (kind := find_variant(shape)) is None:
             raise ValueError(f"its type, {(code, shape)!r:.80}, is not known here")
         outer, self._hands_over = (
             self._hands_over,

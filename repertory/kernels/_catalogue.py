@@ -1,7 +1,6 @@
-"""The modules that are imported only when needed, and the ops that each one registers."""
+"""What each family's module defines, so that it can be imported only when that is needed."""
 
 ON_FIRST_USE = {
-    "_schema": "",
     "activations": """
         BiasAdd BiasAddGrad BiasAddV1 Elu EluGrad LeakyRelu LeakyReluGrad LogSoftmax Relu Relu6
         Relu6Grad ReluGrad Selu SeluGrad Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad
@@ -22,19 +21,24 @@ ON_FIRST_USE = {
         CombinedNonMaxSuppression NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3
         NonMaxSuppressionV4 NonMaxSuppressionV5 NonMaxSuppressionWithOverlaps
     """,
+    "broadcasting": "BroadcastGradientArgs _SumToShape",
+    "calls": """
+        PartitionedCall RemoteCall StatefulPartitionedCall SymbolicGradient _Call _Recv _RemoteStart
+        _RemoteWait _Send
+    """,
     "casts": "Angle Bitcast Cast CheckNumerics CheckNumericsV2 Complex ComplexAbs Conj Imag Real",
     "colours": "AdjustContrastv2 AdjustHue AdjustSaturation HSVToRGB RGBToHSV",
     "comparisons": """
         ApproximateEqual Equal Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual LogicalAnd
         LogicalNot LogicalOr NotEqual Select SelectV2
     """,
+    "control_flow": "Case If StatelessCase StatelessIf StatelessWhile While",
     "convolution": """
         Conv Conv2D Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv2DBackpropInput
         Conv2DBackpropInputV2 Conv3D Conv3DBackpropFilter Conv3DBackpropFilterV2 Conv3DBackpropInput
         Conv3DBackpropInputV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
         DepthwiseConv2dNativeBackpropInput _ConvBackpropFilter _ConvBackpropInput
     """,
-    "convolving": "",
     "counting": "Bincount Bucketize DenseBincount HistogramFixedWidth LowerBound UpperBound",
     "ctc": "CTCBeamSearchDecoder CTCGreedyDecoder",
     "decimals": "",
@@ -46,9 +50,7 @@ ON_FIRST_USE = {
     """,
     "division": "Div DivNoNan FloorDiv FloorMod Mod MulNoNan TruncateDiv TruncateMod Xdivy",
     "einsum": "Einsum _Einsum",
-    "example_columns": "",
     "examples": "ParseExample ParseExampleV2 ParseSingleExample",
-    "extras": "",
     "fake_quantization": """
         FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVars
         FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannel
@@ -81,7 +83,6 @@ ON_FIRST_USE = {
         Cross LogMatrixDeterminant MatrixDeterminant MatrixInverse MatrixSolve MatrixTriangularSolve
         _MatrixSolve
     """,
-    "list_specs": "",
     "lists": """
         EmptyTensorList TensorListConcat TensorListConcatLists TensorListConcatV2
         TensorListElementShape TensorListFromTensor TensorListGather TensorListGetItem
@@ -117,12 +118,12 @@ ON_FIRST_USE = {
         Dilation2D Dilation2DBackpropFilter Dilation2DBackpropInput ExtractImagePatches
         ExtractVolumePatches _DilationChange _SumPatches
     """,
-    "philox": "",
     "pooling": """
         AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad MaxPool MaxPool3D MaxPool3DGrad
         MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPoolGradV2
         MaxPoolGradWithArgmax MaxPoolV2 MaxPoolWithArgmax
     """,
+    "python_call": "_Kernel _PureKernel _RunKernel _SmoothKernel _SmoothPureKernel",
     "quantization": """
         Dequantize QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3
         QuantizeAndDequantizeV4 QuantizeAndDequantizeV4Grad QuantizeV2
@@ -147,7 +148,6 @@ ON_FIRST_USE = {
         BatchToSpace BatchToSpaceND DepthToSpace Reverse ReverseSequence ReverseV2 Roll SpaceToBatch
         SpaceToBatchND SpaceToDepth
     """,
-    "resampling": "",
     "sampling": """
         RandomGamma RandomPoisson RandomPoissonV2 RngReadAndSkip StatelessRandomGammaV2
         StatelessRandomGammaV3 StatelessRandomPoisson
@@ -203,10 +203,24 @@ ON_FIRST_USE = {
         AsString DecodeBase64 DecodePaddedRaw DecodeRaw EncodeBase64 ReduceJoin StringJoin
         StringLength StringLower StringStrip StringToNumber StringUpper Substr UnsortedSegmentJoin
     """,
+    "structure": """
+        Const FindDeviceOp Identity IdentityN NoOp Placeholder Snapshot StopGradient _Arg
+        _ArrayToList _ListToArray
+    """,
     "subarrays": """
         _DynamicSlice _Index _IndexUpdate _OverlapAdd _Row _SetRow _Slice _SliceUpdate
         _SlidingWindows
     """,
+    "tables": """
+        AnonymousHashTable AnonymousMutableDenseHashTable AnonymousMutableHashTable
+        AnonymousMutableHashTableOfTensors HashTable HashTableV2 InitializeTable InitializeTableV2
+        LookupTableExport LookupTableExportV2 LookupTableFind LookupTableFindV2 LookupTableImport
+        LookupTableImportV2 LookupTableInsert LookupTableInsertV2 LookupTableRemoveV2
+        LookupTableSize LookupTableSizeV2 MutableDenseHashTableV2 MutableHashTable
+        MutableHashTableOfTensors MutableHashTableOfTensorsV2 MutableHashTableV2 _TableExport
+        _TableFind _TableSize
+    """,
+    "tapes": "_EmptyTape _NoGradient _TapePop _TapePopOr _TapePush",
     "text_formats": "DecodeCSV DecodeCompressed StringFormat",
     "tokens": """
         StringNGrams StringSplit StringSplitV2 UnicodeDecode UnicodeDecodeWithOffsets UnicodeEncode
@@ -224,7 +238,20 @@ ON_FIRST_USE = {
         ResourceScatterSub ResourceScatterUpdate ResourceStridedSliceAssign VarIsInitializedOp
         VariableShape
     """,
+    "variables": """
+        AssignAddVariableOp AssignSubVariableOp AssignVariableOp ReadVariableOp VarHandleOp Variable
+        VariableV2
+    """,
     "warping": "ImageProjectiveTransformV2 ImageProjectiveTransformV3 _ProjectedPixels",
-    "window_maxima": "",
-    "windows": "",
+}
+
+# A peer may send one of these before any op of its module has been used.
+VARIANTS = {
+    "GradientRule": "python_call",
+    "Optional": "containers",
+    "PythonCallee": "python_call",
+    "PythonTree": "python_values",
+    "Table": "tables",
+    "Tape": "tapes",
+    "TensorList": "containers",
 }

@@ -6,7 +6,6 @@ A task's wake-up is its own and carries no data, so a raw `task.cancel()` cannot
 from __future__ import annotations
 
 import abc
-import asyncio
 import collections
 import contextlib
 import contextvars
@@ -15,10 +14,12 @@ import logging
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
-import anyio.lowlevel
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 logger = logging.getLogger("repertory")
 
@@ -131,7 +132,7 @@ async def run_to_the_end(function: Callable[[], Awaitable[object]]) -> None:
         while not task.finished:
             try:
                 await task.wait()
-            except asyncio.CancelledError as error:  # `task.cancel()` pierces the shield.
+            except anyio.get_cancelled_exc_class() as error:  # `task.cancel()` pierces the shield.
                 cancelled = error
     if cancelled is not None:
         raise cancelled
@@ -153,9 +154,14 @@ def run_logged(function: Callable[..., object], *args: Any) -> Any:
 
 
 class _AsyncioLoop(Loop):
-    def __init__(self, native: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, native: AbstractEventLoop) -> None:
+        import asyncio  # Workers, and programs under trio, never pay for this import.
+
+        from anyio.lowlevel import checkpoint_if_cancelled
+
         super().__init__()
         self.native = native
+        self._running_loop = asyncio._get_running_loop
         self._tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
         modules, current_task = sys.modules, asyncio.current_task
 
@@ -174,13 +180,13 @@ class _AsyncioLoop(Loop):
                     return None
             except AttributeError:  # These are anyio's own, so they are only a short cut.
                 pass
-            return anyio.lowlevel.checkpoint_if_cancelled()
+            return checkpoint_if_cancelled()
 
         self.cancellation_check = cancellation_check
         self.checkpoint = functools.partial(asyncio.sleep, 0)
 
     def is_current(self) -> bool:
-        return asyncio._get_running_loop() is self.native
+        return self._running_loop() is self.native
 
     async def park(self, wakes: list[Wake]) -> None:
         future = self.native.create_future()
@@ -264,13 +270,19 @@ class _Current(threading.local):
 _current = _Current()
 
 
+def make_current(loop: Loop) -> None:
+    """For a loop that is neither trio's nor asyncio's."""
+    _current.loop = loop
+
+
 def running_loop() -> Loop | None:
     if (loop := _current.loop) is not None and loop.is_current():
         return loop
-    trio = sys.modules.get("trio")
-    if trio is not None and hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_task():
+    trio: Any = sys.modules.get("trio")
+    asyncio: Any = sys.modules.get("asyncio")
+    if hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_task():
         _current.loop = _TrioLoop(trio.lowlevel.current_trio_token())
-    elif (native := asyncio._get_running_loop()) is not None:
+    elif hasattr(asyncio, "_get_running_loop") and (native := asyncio._get_running_loop()):
         _current.loop = _AsyncioLoop(native)
     else:
         return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import select
 import socket
-import ssl
 import struct
 import sys
 from collections.abc import Callable
@@ -16,7 +15,6 @@ from repertory.mailbox.wire import MAX_FRAME_BYTES, PREAMBLE, Decoder
 from repertory.mailbox.wire_spin import Spinner
 from repertory.mailbox.wire_watch import close_in_forks, watch
 
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TLS_RECORD_BYTES = 16 << 10
 _BATCH = 32  # Small enough that the peer works on one batch while we make the next.
 _LINGER_SECONDS = 0.001
@@ -46,7 +44,12 @@ class Stream:
         """While set, it is called to `append` more whenever all else has been written."""
         self._loop = loop
         self._socket = close_in_forks(sock)
-        self._is_tls = isinstance(sock, ssl.SSLSocket)
+        self._is_tls = hasattr(sock, "do_handshake")
+        self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
+        if self._is_tls:
+            import ssl  # A local worker never pays for this import.
+
+            self._would_block += (ssl.SSLWantReadError, ssl.SSLWantWriteError)
         self._decoder = decoder
         self._expects_more = expects_more
         self._on_lost = on_lost
@@ -115,7 +118,7 @@ class Stream:
         try:
             while unsent:
                 del unsent[: self._socket.send(unsent)]
-        except _WOULD_BLOCK:
+        except self._would_block:
             pass
         except OSError:
             # The reader reports it, after whatever the peer said last. No sender is re-entered.
@@ -193,7 +196,7 @@ class Stream:
             while self._is_tls and last == _TLS_RECORD_BYTES and count + last <= MAX_FRAME_BYTES:
                 last = self._socket.recv_into(space[count:])
                 count += last
-        except _WOULD_BLOCK:
+        except self._would_block:
             pass
         return count
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import asyncio
 import os
 import socket
 import weakref
@@ -49,13 +48,15 @@ class Watch(abc.ABC):
 
 def watch(loop: Loop, descriptor: int) -> Watch:
     native = loop.native  # type: ignore[attr-defined]
-    if isinstance(native, asyncio.AbstractEventLoop):
-        return _AsyncioWatch(native, descriptor)
+    if hasattr(native, "add_reader"):
+        return _CallbackWatch(native, descriptor)
     return _TrioWatch(loop, descriptor)
 
 
-class _AsyncioWatch(Watch):
-    def __init__(self, native: asyncio.AbstractEventLoop, descriptor: int) -> None:
+class _CallbackWatch(Watch):
+    """On asyncio's loop, or on a worker's bare one."""
+
+    def __init__(self, native: Any, descriptor: int) -> None:
         self._native = native
         self._descriptor = descriptor
         self._reading = self._writing = False

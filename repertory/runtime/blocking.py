@@ -10,18 +10,20 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from repertory.actors.directory import Pool
-from repertory.actors.handles import Handle
 from repertory.errors import CancelledError, FailedPreconditionError, OutOfRangeError
-from repertory.graph.library import FunctionLibrary
-from repertory.mailbox.call import Call
-from repertory.runtime.core import Runtime
-from repertory.runtime.dispatch import Runnable
 from repertory.runtime.opening import open_runtime
-from repertory.runtime.profile import Profile
-from repertory.runtime.statistics import Statistics
+
+if TYPE_CHECKING:  # `open_runtime` imports them, once it has started its workers.
+    from repertory.actors.directory import Pool
+    from repertory.actors.handles import Handle
+    from repertory.graph.library import FunctionLibrary
+    from repertory.mailbox.call import Call
+    from repertory.runtime.core import Runtime
+    from repertory.runtime.dispatch import Runnable
+    from repertory.runtime.profile import Profile
+    from repertory.runtime.statistics import Statistics
 
 
 class _LoopThread:

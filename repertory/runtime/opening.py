@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from repertory.actors.device import DeviceActor
-from repertory.actors.router import Limits, Router
 from repertory.errors import InvalidArgumentError
-from repertory.executors.xla import devices as xla_devices
-from repertory.graph.library import FunctionLibrary
 from repertory.mailbox.loop import current_loop
-from repertory.runtime.core import Runtime
+
+# The rest is imported once worker processes have been started, while they too are importing.
+if TYPE_CHECKING:
+    from repertory.actors.router import Router
+    from repertory.graph.library import FunctionLibrary
+    from repertory.runtime.core import Runtime
 
 LOCAL_TASK = "/job:localhost/replica:0/task:0"
 MAX_DEVICES = 4096
@@ -54,36 +55,52 @@ async def open_runtime(
         raise InvalidArgumentError(f"grace must be a number of seconds, not {grace!r}")
     if on_overload not in ("wait", "shed"):
         raise InvalidArgumentError(f"on_overload is 'wait' or 'shed', not {on_overload!r}")
-    if library is not None and not isinstance(library, FunctionLibrary):
-        raise InvalidArgumentError(f"library must be a FunctionLibrary, not {library!r:.80}")
-    router = Router(
-        current_loop(),
-        FunctionLibrary() if library is None else library,
-        limits=Limits(max_calls, max_bytes, shed_load=on_overload == "shed"),
-        metadata=metadata,
-    )
-    _add_devices(router, "CPU", cpus, "")
-    async with Runtime(router, grace) as runtime:
-        if gpus or (gpus is None and xla_devices.may_have_gpus()):
-            found = len(await router.lane.ask(router.loop, xla_devices.gpus).wait_or_cancel())
-            if gpus and gpus > found:
-                raise InvalidArgumentError(f"gpus={gpus}, but JAX sees {found} on this machine")
-            _add_devices(router, "GPU", gpus or found, "XLA")
-        if workers or cluster is not None:
+    loop = current_loop()
+    async with contextlib.AsyncExitStack() as exits:
+        if has_workers := workers or cluster is not None:
+            from repertory.actors.remote.child import Launches
+
+            launches = await exits.enter_async_context(
+                contextlib.aclosing(Launches(worker_options))
+            )
+            await launches.start(loop, workers)
+        from repertory.actors.router import Limits, Router
+        from repertory.runtime.core import Runtime
+
+        limits = Limits(max_calls, max_bytes, shed_load=on_overload == "shed")
+        router = Router(loop, _checked(library), limits=limits, metadata=metadata)
+        _add_devices(router, "CPU", cpus, "")
+        runtime = await exits.enter_async_context(Runtime(router, grace))
+        await _add_gpus(router, gpus)
+        if has_workers:
             from repertory.actors.remote.opening import open_links
 
-            router.loop.defer_interrupts(Runtime.run, Runtime.start)  # Or one could break a link.
-            await open_links(
-                router,
-                workers=workers,
-                cluster=cluster,
-                credentials=credentials,
-                options=worker_options,
-            )
+            loop.defer_interrupts(Runtime.run, Runtime.start)  # Or one could break a link.
+            await open_links(router, launches, cluster, credentials)
         yield runtime
 
 
+def _checked(library: FunctionLibrary | None) -> FunctionLibrary:
+    from repertory.graph.library import FunctionLibrary
+
+    if library is not None and not isinstance(library, FunctionLibrary):
+        raise InvalidArgumentError(f"library must be a FunctionLibrary, not {library!r:.80}")
+    return FunctionLibrary() if library is None else library
+
+
+async def _add_gpus(router: Router, gpus: int | None) -> None:
+    from repertory.executors.xla import devices as xla_devices
+
+    if gpus or (gpus is None and xla_devices.may_have_gpus()):
+        found = len(await router.lane.ask(router.loop, xla_devices.gpus).wait_or_cancel())
+        if gpus and gpus > found:
+            raise InvalidArgumentError(f"gpus={gpus}, but JAX sees {found} on this machine")
+        _add_devices(router, "GPU", gpus or found, "XLA")
+
+
 def _add_devices(router: Router, kind: str, count: int, executor: str) -> None:
+    from repertory.actors.device import DeviceActor
+
     for number in range(count):
         device = DeviceActor(
             router.loop,

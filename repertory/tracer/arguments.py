@@ -14,14 +14,12 @@ from repertory.errors import Error, InvalidArgumentError
 from repertory.graph import trees
 from repertory.graph.tensors import STRING, Tensor, TensorSpec, as_dtype, as_tensor
 from repertory.tracer.array import TracedArray, plain
+from repertory.tracer.function_object import SLOW, parameters_of
 from repertory.tracer.guards import is_plain
 from repertory.tracer.source import Source
 
 _CONVERTED_ON_THE_LOOP = 2**16  # Bytes. A larger array that needs a copy gets it on a thread.
 _ARRAYS = (np.ndarray, np.memmap)
-
-SLOW = object()
-"""What `match` gives for arguments that fit, but take too long to convert on the event loop."""
 
 
 class _Identity:
@@ -150,13 +148,6 @@ def _mark_frozen(structure: trees.Structure, frozen: bool, marks: list[bool]) ->
     frozen = frozen or trees.is_frozen(structure.kind)
     for child in structure.children:
         _mark_frozen(child, frozen, marks)
-
-
-def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except ValueError:  # Some built-in functions have no signature.
-        return []
 
 
 def _positional_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -10,18 +10,19 @@ import logging
 import threading
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from repertory.errors import Error, InvalidArgumentError
-from repertory.tracer.arguments import SLOW, Arguments, parameters_of
-from repertory.tracer.calling import call_concrete
-from repertory.tracer.function_object import Bound, FunctionObject
+from repertory.tracer.function_object import SLOW, Bound, FunctionObject, parameters_of
 from repertory.tracer.methods import Method, bound_to
-from repertory.tracer.recording import Recorded, Recorder
 from repertory.tracer.trace import current_trace
-from repertory.tracer.widening import widened
+
+# What tracing needs is imported with the first trace, so that decorating does not delay start-up.
+if TYPE_CHECKING:
+    from repertory.tracer.arguments import Arguments
+    from repertory.tracer.recording import Recorded
 
 MAX_TRACES = 64
 MAX_TRACES_PER_SIGNATURE = 8  # These differ in what they read from outside.
@@ -100,8 +101,12 @@ class TracedFunction(FunctionObject):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
+            from repertory.tracer.widening import widened
+
             return widened(self._function)(*args, **kwargs)
         if self._traces_directly:
+            from repertory.tracer.calling import call_concrete
+
             return call_concrete(*self.resolve(args, kwargs))
         return self._function(*args, **kwargs)
 
@@ -121,12 +126,16 @@ class TracedFunction(FunctionObject):
         match, concrete = self._latest
         tensors = match(args, kwargs)
         if tensors is None:
+            if not self._entries:
+                return None
             entry = self._by_outline.get(outline := _outline(args))
             if (
                 entry is None
                 or entry.match is match
                 or (tensors := entry.match(args, kwargs)) is None
             ):
+                from repertory.tracer.arguments import Arguments
+
                 try:
                     entry, tensors = self._search(Arguments(args, kwargs), args, kwargs, match)
                 except Error:
@@ -139,6 +148,9 @@ class TracedFunction(FunctionObject):
         return None if tensors is SLOW else (concrete, tensors)
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        from repertory.tracer.arguments import Arguments
+        from repertory.tracer.recording import Recorder
+
         arguments = Arguments(args, kwargs)
         with self._lock:  # Calls that arrive together share one trace.
             entry, _ = self._search(arguments, args, kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,8 @@ from repertory.graph.tensors import Tensor
 from repertory.graph.variables import Cell
 
 QUICK_ELEMENTS = 4096  # Up to this many Python objects are converted on the event loop.
+SLOW = object()
+"""What `match` gives for arguments that fit, but take too long to convert on the event loop."""
 _MAX_RANK = 64
 _SEQUENCES = frozenset({list, tuple})
 _SCALARS = frozenset({bool, int, float, complex, str, bytes})
@@ -71,6 +74,13 @@ class FunctionObject(abc.ABC):
     def only_concrete(self) -> ConcreteFunction | None:
         """The concrete function that serves every call, if one does."""
         return None
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # Some built-in functions have no signature.
+        return []
 
 
 def is_quick_to_convert(value: Any) -> bool:

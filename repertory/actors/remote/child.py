@@ -18,7 +18,8 @@ from collections.abc import Mapping, Sequence
 import anyio
 
 from repertory.actors.remote.options import WorkerOptions
-from repertory.mailbox.loop import Loop
+from repertory.errors import InvalidArgumentError, UnavailableError
+from repertory.mailbox.loop import Loop, run_to_the_end
 from repertory.mailbox.wire_watch import close_in_forks, watch
 
 _BLAS_VARIABLES = (
@@ -27,6 +28,9 @@ _BLAS_VARIABLES = (
     "MKL_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+# OpenBLAS's idle threads spin for 2 ** this many cycles, from the moment that it is loaded. Its own
+# choice is a tenth of a second, for which they would take cores from the parent and other workers.
+_BLAS_SPIN = "OPENBLAS_THREAD_TIMEOUT"
 # Collecting garbage during the imports would find none, and take a tenth of their time.
 _PROGRAM = "import gc; gc.disable(); import repertory.worker; repertory.worker.main()"
 _TAIL_CHARACTERS = 4000
@@ -39,6 +43,8 @@ def thread_environment(threads: int | None, default: int) -> dict[str, str]:
     for names in (_BLAS_VARIABLES, ["REPERTORY_NUM_THREADS"]):
         if threads is not None or not any(name in os.environ for name in names):
             environment |= dict.fromkeys(names, str(threads or default))
+    if _BLAS_SPIN not in os.environ:
+        environment[_BLAS_SPIN] = "22"
     return environment
 
 
@@ -157,3 +163,32 @@ class Launch:
             sock.close()
         self._stderr.close()
         return self._stderr.tail.rstrip()
+
+
+class Launches:
+    """A runtime's first worker processes. Whoever pops one of them has to reap it."""
+
+    def __init__(self, options: WorkerOptions | None) -> None:
+        self.options = WorkerOptions() if options is None else options
+        if not isinstance(self.options, WorkerOptions):
+            raise InvalidArgumentError(
+                f"worker_options must be a WorkerOptions, not {options!r:.80}"
+            )
+        self.unclaimed: list[Launch] = []
+
+    async def start(self, loop: Loop, count: int) -> None:
+        for task in range(count):
+            if task:
+                await loop.checkpoint()
+            try:
+                self.unclaimed.append(Launch(loop, self.options, count))
+            except (OSError, ValueError) as error:
+                raise UnavailableError(f"Could not start worker {task}: {error}") from None
+
+    async def aclose(self) -> None:
+        if self.unclaimed:
+            await run_to_the_end(self._reap_all)
+
+    async def _reap_all(self) -> None:
+        while self.unclaimed:
+            await self.unclaimed.pop().reap()

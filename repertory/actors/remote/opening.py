@@ -1,68 +1,56 @@
-"""Starting a runtime's workers, and reaching those of its cluster."""
+"""Linking a runtime to its worker processes, and to the workers of its cluster."""
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from repertory import device_names
-from repertory.actors.remote.child import Launch
+from repertory.actors.remote.child import Launches
+from repertory.actors.remote.link import Connector, WorkerLink
 from repertory.actors.remote.options import WorkerOptions
+from repertory.actors.remote.process import ProcessConnector
 from repertory.actors.router import Router
-from repertory.errors import InvalidArgumentError, UnavailableError
+from repertory.errors import InvalidArgumentError
 from repertory.mailbox.call import Call, gather
 from repertory.mailbox.loop import run_to_the_end
 
-# The rest is imported once the processes have been started, while they too are importing.
 if TYPE_CHECKING:
-    from repertory.actors.remote.link import Connector, WorkerLink
     from repertory.mailbox.wire_tls import FilePath
 
 _EXAMPLE = "{'worker': ['node1:7000', 'node2:7000']}"
 
 
 async def open_links(
-    router: Router,
-    *,
-    workers: int = 0,
-    cluster: Any = None,
-    credentials: FilePath | None = None,
-    options: WorkerOptions | None = None,
+    router: Router, launches: Launches, cluster: Any, credentials: FilePath | None
 ) -> None:
-    """Add an endpoint for each worker once all are ready, or raise and leave nothing behind."""
-    options = WorkerOptions() if options is None else options
-    if not isinstance(options, WorkerOptions):
-        raise InvalidArgumentError(f"worker_options must be a WorkerOptions, not {options!r:.80}")
-    loop, names = router.loop, [_device_name("worker", task) for task in range(workers)]
-    connectors = dict(await _connectors(router, cluster, credentials, options))
-    if taken := connectors.keys() & {*names, *router.directory.members}:
+    """Add an endpoint for each worker once all are ready, or raise and close those it claimed."""
+    loop, options, count = router.loop, launches.options, len(launches.unclaimed)
+    names = [_device_name("worker", task) for task in range(count)]
+    remote = await _connectors(router, cluster, credentials, options)
+    if taken := remote.keys() & {*names, *router.directory.members}:
         raise InvalidArgumentError(
             f"{min(taken)} is both in the cluster and on this machine; give the cluster's job "
             "another name"
         )
-    launches: list[Launch] = []
-    links: list[WorkerLink] = []
+    local = {
+        name: ProcessConnector(loop, options, count, launches.unclaimed.pop(0)) for name in names
+    }
+    links = [
+        WorkerLink(loop, name, router, connector, options, router.metadata)
+        for name, connector in {**local, **remote}.items()
+    ]
 
     async def close_all() -> None:
         for task in [loop.spawn(link.close, 0.5) for link in links]:
             await task.wait()
-        for launch in launches[len(links) :]:
-            await launch.reap()
 
     try:
-        for name in names:
-            launches.append(_launch(router, name, options, workers))
-            await loop.checkpoint()
-        from repertory.actors.remote.link import WorkerLink
-        from repertory.actors.remote.process import ProcessConnector
-
-        local = [ProcessConnector(loop, options, workers, launch) for launch in launches]
-        for name, connector in [*zip(names, local, strict=True), *connectors.items()]:
-            links.append(WorkerLink(loop, name, router, connector, options, router.metadata))
-        if launches and "repertory.tracer.function" in sys.modules:  # The first trace needs them.
-            router.lane.submit(importlib.import_module, "repertory.tracer.rules")
+        if local and "repertory.tracer.function" in sys.modules:
+            router.lane.submit(_warm_up_the_tracer)
         await _until_ready(router, links)
     except BaseException:
         await run_to_the_end(close_all)
@@ -71,11 +59,11 @@ async def open_links(
         router.add_endpoint(link)
 
 
-def _launch(router: Router, name: str, options: WorkerOptions, siblings: int) -> Launch:
-    try:
-        return Launch(router.loop, options, siblings)
-    except (OSError, ValueError) as error:
-        raise UnavailableError(f"Could not start {name}: {error}") from None
+def _warm_up_the_tracer() -> None:
+    """A first trace imports and looks up much, and this process has only to wait meanwhile."""
+    from repertory.tracer.function import function
+
+    function(lambda x: -x).resolve((np.zeros(1),), {})
 
 
 async def _until_ready(router: Router, links: Sequence[WorkerLink]) -> None:

@@ -28,11 +28,13 @@ from repertory.graph.tensors import RESOURCE, Tensor
 from repertory.graph.variables import Cell, is_owned
 from repertory.kernels.calls import Recv, RemoteStart, Send
 from repertory.mailbox.call import Call
+from repertory.mailbox.lane import Lane
 from repertory.mailbox.loop import Loop
 from repertory.mailbox.wire import Bytes, ProtocolError
 from repertory.mailbox.wire_channel import Message
 
 _GRACE_SECONDS = 2.0
+_SECONDS_BETWEEN_LOOKS = 0.002
 _UNREAD_TO_COALESCE = 4
 
 
@@ -350,15 +352,22 @@ class Session(Conversation):
             call.cancel()
         for run in list(self._runs.values()):
             run.decide(False)
-        self.loop.spawn(self._free_everything, error)
+        self.loop.post(self._free_everything, error)
 
-    async def _free_everything(self, reason: Error) -> None:
+    def _free_everything(self, reason: Error) -> None:
         self._importer = Importer()
         self._asked.clear()
         self._cells.clear()
-        if self.is_greeted:
-            await self._device.close(_GRACE_SECONDS)
-        self.ended.settle(reason)
+        lanes = self._device.begin_closing() if self.is_greeted else []
+        self._end_after(lanes, perf_counter() + _GRACE_SECONDS, reason)
+
+    def _end_after(self, lanes: list[Lane], deadline: float, reason: Error) -> None:
+        for lane in lanes:
+            lane.rest()
+        if any(lane.is_running for lane in lanes) and perf_counter() < deadline:
+            self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._end_after, lanes, deadline, reason)
+        else:
+            self.ended.settle(reason)
 
 
 def _traits(root: Item) -> tags.Traits:
