@@ -24,6 +24,7 @@ _WORK_PER_NODE = 1_000
 _WORK_BETWEEN_CHECKS = 100_000
 _BRIEF_WORK = 2_000_000
 _WORTH_FREEING = 1_000
+_WORTH_BLOCKS = 2**18
 
 
 def is_one_kernel(graph: Graph) -> bool:
@@ -31,7 +32,15 @@ def is_one_kernel(graph: Graph) -> bool:
     return len(graph.body) == 1 and graph.body[0].kind == "_RunKernel"
 
 
+def _is_large(spec: Any) -> bool:
+    return bool(spec.is_dense and math.prod(spec.shape) >= _WORTH_BLOCKS)
+
+
 def generate(graph: Graph, context: BuildContext) -> Program:
+    if any(_is_large(spec) for node in graph.body for spec in node.specs):
+        from repertory.executors.blocks import in_blocks
+
+        graph = in_blocks(graph)
     writer = _Writer(graph, context._replace(compile=generate))
     work = sum(writer.work.values())
     is_brief = work <= _BRIEF_WORK or is_one_kernel(graph)
@@ -163,8 +172,9 @@ class _Writer:
             "    try:",
             *(f"        {line}" for line, _ in lines),
             "    except Exception as exception:",
-            f"        error = {blame_name}(exception)",
-            "        raise error from error.__cause__",
+            # Python unbinds this name on the way out. Any other would make a cycle with the frame.
+            f"        exception = {blame_name}(exception)",
+            "        raise exception from exception.__cause__",
             *(["    return", "    yield"] if is_generator else []),
         ]
         exec(compile("\n".join(source), "<repertory>", "exec"), self._globals)

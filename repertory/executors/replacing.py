@@ -36,7 +36,7 @@ class RegionCompiler(abc.ABC):
         pieces = partition(graph, lambda node: self.can_lower(node, graph), self.view_ops)
         readers = Counter(graph.outputs)
         for piece in pieces:
-            readers.update(piece.inputs if isinstance(piece, Node) else _inputs_of(piece))
+            readers.update(piece.inputs if isinstance(piece, Node) else inputs_of(piece))
         # NumPy makes these views, even if a region has them too.
         repeated = {piece.name for piece in pieces if isinstance(piece, Node)}
         nodes = {node.name: node for node in graph.arguments}
@@ -66,13 +66,13 @@ class RegionCompiler(abc.ABC):
     def _replace(
         self, region: Region, outputs: list[Edge], graph: Graph, moved: dict[Edge, Edge]
     ) -> list[Node]:
-        if (op := self.compile_region(_cut_out(region, outputs, graph))) is None:
+        if (op := self.compile_region(cut_out(region, outputs, graph))) is None:
             return [self._with_compiled_graphs(node) for node in region.values()]
         name = unused_name(f"{next(reversed(region))}/compiled", graph)
         moved.update({edge: Edge(name, slot) for slot, edge in enumerate(outputs)})
         specs = tuple(map(graph.spec, outputs))
         stateful = any(node.stateful for node in region.values())
-        return [Node(name, op, tuple(_inputs_of(region)), specs, stateful=stateful)]
+        return [Node(name, op, tuple(inputs_of(region)), specs, stateful=stateful)]
 
 
 def _copies_lists(graph: Graph) -> bool:
@@ -84,7 +84,7 @@ def _copies_lists(graph: Graph) -> bool:
     return False
 
 
-def _inputs_of(region: Region) -> list[Edge]:
+def inputs_of(region: Region) -> list[Edge]:
     edges = [edge for node in region.values() for edge in node.inputs if edge.node not in region]
     return list(dict.fromkeys(edges))
 
@@ -95,10 +95,10 @@ def unused_name(name: str, graph: Graph) -> str:
     return name
 
 
-def _cut_out(region: Region, outputs: list[Edge], graph: Graph) -> Graph:
+def cut_out(region: Region, outputs: list[Edge], graph: Graph) -> Graph:
     """The region as a function of its own. It keeps every name, for the sake of errors."""
     arguments = {}
-    for index, edge in enumerate(_inputs_of(region)):
+    for index, edge in enumerate(inputs_of(region)):
         spec = graph.spec(edge)
         op = OPS["_Arg"].bind({"T": spec.dtype, "index": index})
         arguments[edge] = Node(unused_name(f"input {index}", graph), op, (), (spec,))

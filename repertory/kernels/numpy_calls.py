@@ -35,6 +35,8 @@ STEP_UFUNCS = frozenset({"floor_divide", "heaviside", "spacing", "rint"})
 
 _MODULES_OF_UFUNCS = ("numpy", "scipy.special")
 
+_COPY_WHAT_IS_READ_ONLY = ("bincount", "interp")  # No argument can make these write.
+_EXACT_UFUNCS = ("bitwise_and", "bitwise_or", "bitwise_xor", "logical_xor")
 _OF_FIXED_SIZE = (
     "argsort digitize i0 interp isin lexsort linalg.cond linalg.eig linalg.eigh linalg.eigvals "
     "linalg.lstsq linalg.matrix_rank linalg.pinv linalg.svd linalg.tensorinv linalg.tensorsolve "
@@ -49,6 +51,8 @@ SIZED_BY_VALUES = frozenset(_SIZED_BY_VALUES.split())
 NUMPY_FUNCTIONS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys([*_OF_FIXED_SIZE.split(), *SIZED_BY_VALUES], ()),
     **{f"{name}.reduceat": (2,) for name in ("add", "maximum", "minimum", "multiply")},
+    **{f"{name}.reduce": (1,) for name in _EXACT_UFUNCS},
+    **{f"{name}.accumulate": (1,) for name in (*_EXACT_UFUNCS, "fmax", "fmin", "logaddexp")},
     "argpartition": (1, 2),
     "histogram": (1, 2),
     "histogram2d": (2, 3),
@@ -81,6 +85,7 @@ def numpy_function(name: str) -> NumPyCall:
 
 class _CallsNumPy(Op):
     portable = False
+    fresh = True
     function: str
 
     def gradient(self, dys: list[Value], ys: list[Value], xs: list[Value]) -> tuple[list[Any]]:
@@ -139,10 +144,11 @@ class NumPyFunction(_CallsNumPy):
 
     def kernel(self, xp: ArrayNamespace, inputs: list[Array]) -> list[Array]:
         arrays = [np.asarray(x).view() for x in inputs]
-        for array in arrays:
+        for array in () if self.function in _COPY_WHAT_IS_READ_ONLY else arrays:
             array.flags.writeable = False
         given = dict(self.options) | dict(zip(self.places, arrays, strict=True))
-        return self.results(self.call(given))
+        # A few functions, such as `polyder` of order 0, give an input back.
+        return [x if x.flags.writeable else x.copy() for x in self.results(self.call(given))]
 
 
 @register("_Convolve", BINARY, T=NUMERIC | {BOOL})

@@ -110,6 +110,7 @@ def _differentiate(
         return trees.unflatten(structure, [by_index.get(index) for index in range(len(leaves))])
 
     def call(*stand_ins: Any) -> Any:
+        active_trace().is_differentiated = True
         replaced = dict(zip(positions, with_leaves(stand_ins), strict=True))
         result = widened(f)(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
         _check_result(name, result, has_aux)

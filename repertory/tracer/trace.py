@@ -7,6 +7,8 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
 from repertory.errors import Error, InvalidArgumentError
 from repertory.graph.builder import Builder
 from repertory.graph.graph import Edge
@@ -94,6 +96,7 @@ class Trace:
         self.parent = parent
         self.builder = Builder(attempt.library, strict=True, ordered=True)
         self.is_open = True
+        self.is_differentiated: bool = parent is not None and parent.is_differentiated
         self.placement: str = parent.builder.device or parent.placement if parent else ""
         """Where the graph as a whole runs, if that is fixed."""
         self.captured: dict[str, Value] = {}  # The parent's values, by argument name.
@@ -130,9 +133,10 @@ class Trace:
             return self.builder.constant(array)
         # Addresses are used again at random, unless the array is kept. Two traces must agree.
         is_kept = array.nbytes > 64 and is_immutable(array)
-        content = (array.ctypes.data, array.strides) if is_kept else array.tobytes()
+        content: Any = (array.ctypes.data, array.strides) if is_kept else array.tobytes()
         key = (content, array.dtype, array.shape, self.builder.device)
         if key not in self._constants:
+            array = array if is_kept else np.ndarray(array.shape, array.dtype, content)  # No copy.
             self._constants[key] = (self.builder.constant(array), array if is_kept else None)
         return self._constants[key][0]
 

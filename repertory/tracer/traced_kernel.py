@@ -127,6 +127,7 @@ def _gradients(
     """Trace `grad`, and add it to the graph that is being differentiated."""
     builder, outer = ys[0].builder, current_trace()
     trace = Trace(Attempt() if outer is None else outer.attempt, outer)
+    trace.is_differentiated = True  # It is, for a second derivative.
     with contextlib.closing(trace), recording(trace):
         dy, y, (args, kwargs) = (
             _with_values(tree, [trace.builder.argument("operand", spec) for spec in specs])

@@ -17,6 +17,7 @@ def _under(prefix, names):
 
 def generated():
     smooth, without = table.NAMES, NUMPY_FUNCTIONS.keys() - table.NAMES
+    without = {name for name in without if not name.endswith((".reduce", ".accumulate"))}
     no_gradient = [f for f in ufuncs.numpy_ufuncs() if not ufuncs.has_gradient(f)]
     combining = [f.__name__ for f in reductions.ACCUMULATORS]
     rows = {

@@ -28,7 +28,7 @@ def nonzero(a: Like) -> tuple[TracedArray, ...]:
     points = argwhere(a)
     if not points.sizes[1]:
         raise ValueError("Calling nonzero on 0d arrays is not allowed")
-    return tuple(gather(points, traced(axis), 1) for axis in range(points.sizes[1]))
+    return tuple(points[:, axis] for axis in range(points.sizes[1]))
 
 
 @rule("argwhere")

@@ -5,8 +5,8 @@ NumPy also says what their results are like, when it is given made-up arrays.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from typing import Any, TypeAlias
 
 from repertory.graph import trees
 from repertory.graph.attrs import normalize_attr
@@ -16,7 +16,11 @@ from repertory.tracer.array import TracedArray, holds_traced, op, traced, with_s
 from repertory.tracer.rules.table import RULES, UFUNC_METHODS, Rule, np, unsupported
 
 _NEEDS_ITS_VALUE = ("bins", "range", "axis", "deg", "kth", "minlength", "shape", "dims", "count")
-_SAMPLE_SIZES = (5, 7)  # Stand-ins for a size that depends on values.
+_SMALL = 16
+_WORTH_SHRINKING = 2**14  # Elements.
+
+_Results: TypeAlias = tuple[list[Any], trees.Structure, list[Any]]
+"""Made-up results, their structure, and the real ones' shapes."""
 
 
 def delegate(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,22 +35,9 @@ def delegate(name: str, /, *args: Any, **kwargs: Any) -> Any:
             inputs[place] = traced(given)
         else:
             options[place] = normalize_attr(trees.map_leaves(_known, given))
-    is_static = all(x.is_static for x in inputs.values())
-    samples = [
-        trees.flatten(_run_on_samples(name, inputs, options, size))
-        for size in _SAMPLE_SIZES[: 1 if is_static else 2]
-    ]
-    leaves, structure = samples[0]
+    leaves, structure, shapes = _results(name, inputs, options)
     if name in ("linalg.eig", "linalg.eigvals"):  # Other values may give complex results.
         leaves = [leaf + 0j for leaf in leaves]
-    shapes = [
-        _common_shape([np.shape(sample[0][position]) for sample in samples])
-        for position in range(len(leaves))
-    ]
-    if name in SIZED_BY_VALUES:
-        shapes = _sized_by_values(shapes, options.get("axis"))
-    elif name == "linalg.lstsq" or (name == "polyfit" and len(shapes) > 2):
-        shapes[1] = (None,)  # There are no residuals if the rank is too low.
     results = op(
         "_NumPy",
         list(inputs.values()),
@@ -76,26 +67,58 @@ def _known(leaf: Any) -> Any:
     return leaf.known("this argument decides the result's shape, so it cannot be traced")
 
 
-def _run_on_samples(name: str, inputs: dict[Any, TracedArray], options: Any, size: int) -> Any:
+def _results(name: str, inputs: dict[Any, TracedArray], options: Any) -> _Results:
+    """Large sizes, and those that depend on values, are tried at two small ones."""
     if name.startswith("histogram") and str in map(type, options.values()):
         raise unsupported(f"np.{name} that chooses its bins", "Give their number")
-    given = options | {place: _sample(name, x, size) for place, x in inputs.items()}
-    return numpy_function(name)(given)
+    if not all(x.is_static for x in inputs.values()):
+        return _compare_runs(name, inputs, options, {None: (5, 7)})
+    if sum(x.size for x in inputs.values()) > _WORTH_SHRINKING and name != "polyfit":
+        large = sorted({size for x in inputs.values() for size in x.shape if size > _SMALL})
+        smaller = {size: (n, 2 * n + 3) for n, size in enumerate(large, _SMALL + 1)}
+        with contextlib.suppress(ValueError, IndexError, KeyError):  # The real sizes will tell.
+            return _compare_runs(name, inputs, options, smaller)
+    return _run_on_samples(name, inputs, options, {})
 
 
-def _sample(name: str, x: TracedArray, unknown_size: int) -> Any:
+def _compare_runs(
+    name: str, inputs: dict[Any, TracedArray], options: Any, stand_ins: dict[Any, tuple[int, int]]
+) -> _Results:
+    (leaves, structure, shapes), (_, _, others) = (
+        _run_on_samples(name, inputs, options, {size: pair[i] for size, pair in stand_ins.items()})
+        for i in range(2)
+    )
+    real: dict[Any, Any] = {pair: size for size, pair in stand_ins.items()}
+    meant = real.get if None in stand_ins else real.__getitem__
+    shapes = [
+        tuple(a if a == b else meant((a, b)) for a, b in zip(shape, other, strict=True))
+        for shape, other in zip(shapes, others, strict=True)
+    ]
+    return leaves, structure, shapes
+
+
+def _run_on_samples(
+    name: str, inputs: dict[Any, TracedArray], options: Any, sizes: dict[Any, int]
+) -> _Results:
+    given = options | {place: _sample(name, x, sizes) for place, x in inputs.items()}
+    leaves, structure = trees.flatten(numpy_function(name)(given))
+    shapes: list[Any] = [np.shape(leaf) for leaf in leaves]
+    if name in SIZED_BY_VALUES:
+        shapes = _sized_by_values(shapes, options.get("axis"))
+    elif name == "linalg.lstsq" or (name == "polyfit" and len(shapes) > 2):
+        shapes[1] = (None,)  # There are no residuals if the rank is too low.
+    return leaves, structure, shapes
+
+
+def _sample(name: str, x: TracedArray, sizes: dict[Any, int]) -> Any:
     """Integers may be indices, and floats may be probabilities or have to increase."""
-    if (constant := x.as_value().constant) is not None:
+    shape = tuple(sizes.get(size, size) for size in x.sizes)
+    if (constant := x.as_value().constant) is not None and shape == x.sizes:
         return constant
-    shape = [unknown_size if size is None else size for size in x.sizes]
     if x.dtype.kind not in "fc" and not name.startswith(("poly", "linalg")):
         return np.zeros(shape, x.dtype)
     ramp = np.linspace(0.25, 0.75, np.prod(shape, dtype=int)).reshape(shape)
     return (ramp if x.dtype.kind in "fc" else ramp * 100).astype(x.dtype)
-
-
-def _common_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int | None, ...]:
-    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
 
 def _sized_by_values(shapes: list[Any], axis: Any) -> list[Any]:
@@ -125,4 +148,5 @@ def _reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, **options: An
 
 UFUNC_METHODS["reduceat"] = _reduceat
 for _name in NUMPY_FUNCTIONS:
-    _register(_name)
+    if not _name.endswith((".reduce", ".accumulate")):  # `reductions` calls for those.
+        _register(_name)

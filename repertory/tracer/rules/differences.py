@@ -56,26 +56,32 @@ def gradient(f: Like, *spacings: Like, axis: Any = None, edge_order: int = 1) ->
     if edge_order not in (1, 2) or any(y.shape[i] <= edge_order for i in axes):
         raise ValueError("np.gradient needs an edge_order of 1 or 2, and more elements than that")
     slopes = [
-        cast(np.moveaxis(_slopes(np.moveaxis(y, i, -1), spacing, edge_order), -1, i), y.dtype)
+        cast(_slopes(y, i, spacing, edge_order), y.dtype)
         for i, spacing in zip(axes, spacings, strict=True)
     ]
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
-def _slopes(y: Any, spacing: Like, edge_order: int) -> Any:
-    """Along the last axis: the slopes of the parabolas through each three neighbours."""
+def _slopes(y: Any, axis: int, spacing: Like, edge_order: int) -> Any:
+    """The slopes of the parabolas through each three neighbours."""
+
+    def part(x: Like, start: Any, stop: Any) -> Any:
+        return slice_along(x, axis, start, stop)
+
     if np.ndim(spacing):
-        if np.shape(spacing) != y.shape[-1:]:
+        if np.shape(spacing) != (y.shape[axis],):
             raise ValueError("when 1d, distances must match the length of the dimension")
-        steps = np.diff(inexact(spacing))
-        chords = np.diff(y) / steps
-        before, after = steps[:-1], steps[1:]
-        middle = (chords[..., :-1] * after + chords[..., 1:] * before) / (before + after)
+        steps = np.diff(inexact(spacing))[
+            tuple(slice(None) if i == axis else None for i in range(y.ndim))
+        ]
+        chords = np.diff(y, axis=axis) / steps
+        before, after = part(steps, 0, -1), part(steps, 1, None)
+        middle = (part(chords, 0, -1) * after + part(chords, 1, None) * before) / (before + after)
+        first, last = part(chords, 0, 1), part(chords, -1, None)
     else:
         step: TracedArray = spacing if is_weak(spacing) else traced(spacing)
-        chords = np.diff(y) / step
-        middle = (y[..., 2:] - y[..., :-2]) / (2.0 * step)
-    first, last = chords[..., :1], chords[..., -1:]
+        middle = (part(y, 2, None) - part(y, 0, -2)) / (2.0 * step)
+        first, last = (np.diff(part(y, *ends), axis=axis) / step for ends in ((0, 2), (-2, None)))
     if edge_order == 2:  # A chord's slope is the mean of a parabola's at its ends.
-        first, last = 2 * first - middle[..., :1], 2 * last - middle[..., -1:]
-    return np.concatenate([first, middle, last], -1)
+        first, last = 2 * first - part(middle, 0, 1), 2 * last - part(middle, -1, None)
+    return np.concatenate([first, middle, last], axis)

@@ -245,7 +245,7 @@ def wrapped(indices: TracedArray, size: Like) -> TracedArray:
 def _is_never_negative(value: Value) -> bool:
     if value.constant is not None:
         return bool((value.constant >= 0).all())
-    source = value.operands[0] if value.node.kind == "GatherV2" else value
+    source = value.operands[0] if value.node.kind in ("GatherV2", "StridedSlice") else value
     return source.node.kind in ("_ArgMax", "_ArgMin", "_ArgSort", "Where")
 
 

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from repertory.tracer.array import TracedArray, cast, fresh, holds_traced, op, traced, with_sizes
+from repertory.tracer.array import (
+    TracedArray,
+    cast,
+    fresh,
+    holds_traced,
+    is_traced,
+    op,
+    traced,
+    with_sizes,
+)
 from repertory.tracer.rules.delegated import delegate
+from repertory.tracer.rules.indexing import fitted, wrapped
 from repertory.tracer.rules.shapes import placeholder, reshaped, spread
-from repertory.tracer.rules.table import Like, integers, np, one_axis, rule, unsupported, vector
+from repertory.tracer.rules.table import (
+    Like,
+    integers,
+    np,
+    one_axis,
+    require,
+    rule,
+    unsupported,
+    vector,
+)
 
 # A few long runs are quicker to copy than to gather. The length is their mean.
 _MAX_RUNS = 16
@@ -158,11 +177,18 @@ def tile(A: Like, reps: Any) -> TracedArray:
     return fresh(op("Tile", x, vector((1,) * (x.ndim - len(counts)) + counts)))
 
 
+def _with_axis(a: Like, axis: Any) -> tuple[TracedArray, int]:
+    x = traced(a)
+    return (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
+
+
 def _rearranged(a: Like, axis: Any, arrange: Callable[[Any], Any]) -> Any:
     """Have NumPy rearrange the positions along an axis, and move the elements likewise."""
-    x = traced(a)
-    x, axis = (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
-    places = arrange(np.arange(x.shape[axis]))
+    x, axis = _with_axis(a, axis)
+    return _picked(x, axis, arrange(np.arange(x.shape[axis])))
+
+
+def _picked(x: TracedArray, axis: int, places: Any) -> Any:
     if places.ndim == 1 and places.size >= _SHORTEST_RUN:
         breaks = np.flatnonzero(np.diff(places) != 1) + 1
         if len(breaks) < min(_MAX_RUNS, places.size // _SHORTEST_RUN):
@@ -185,29 +211,76 @@ def repeat(a: Like, repeats: Any, axis: Any = None) -> Any:
 
 @rule("delete")
 def delete(arr: Like, obj: Any, axis: Any = None) -> Any:
-    gone = np.asarray(obj) if holds_traced(obj) else obj
-    return _rearranged(arr, axis, lambda places: np.delete(places, gone))
+    x, axis = _with_axis(arr, axis)
+    if _is_open(obj) and obj.dtype.kind == "b":
+        return x[(*[slice(None)] * axis, ~obj)]
+    if _is_open(obj) and not obj.ndim:
+        kept = np.arange(x.shape[axis] - 1)
+        return np.take(x, kept + (kept >= _place(obj, x.shape[axis], x.shape[axis])), axis)
+    gone = _places(obj, x.shape[axis], x.shape[axis])
+    if len(gone) >= _MAX_RUNS:
+        return _rearranged(x, axis, lambda places: np.delete(places, gone))
+    cuts = itertools.pairwise([-1, *np.unique(gone), x.shape[axis]])
+    return concatenate([slice_along(x, axis, last + 1, stop) for last, stop in cuts], axis)
 
 
 @rule("insert")
 def insert(arr: Like, obj: Any, values: Like, axis: Any = None) -> Any:
-    x, new = traced(arr), traced(values)
-    places = np.asarray(obj) if holds_traced(obj) else obj
-    serials = np.arange(x.size + new.size)
-    old_serials, new_serials = (
-        serials[: x.size].reshape(x.shape),
-        serials[x.size :].reshape(new.shape),
-    )
-    return concatenate([x, cast(new, x.dtype)], None)[
-        np.insert(old_serials, places, new_serials, axis)
-    ]
+    x, axis = _with_axis(arr, axis)
+    size, new = x.shape[axis], cast(values, x.dtype)
+    if _is_open(obj) and not obj.ndim:
+        joined, place = insert(x, size, new, axis), _place(obj, size, size + 1)
+        slots, count = np.arange(joined.shape[axis]), joined.shape[axis] - size
+        later = np.where(slots < place + count, slots - place + size, slots - count)
+        return np.take(joined, np.where(slots < place, slots, later), axis)
+    places = _places(obj, size, size + 1)
+    count = len(places)
+    if count == 1:  # All the values go there.
+        new = reshaped(new, (1,) * (x.ndim - new.ndim) + new.shape)
+        new = new if type(obj) is slice or np.ndim(obj) else np.moveaxis(new, 0, axis)
+        count = new.shape[axis]
+    new = fitted(new, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    if len(places) >= _MAX_RUNS:
+        order = np.insert(np.arange(size), places, size + np.arange(count))
+        return np.take(concatenate([x, new], axis), order, axis)
+    order = np.argsort(places, stable=True)
+    parts = array_split(x, places[order], axis)
+    added = [new] if len(order) == 1 else [slice_along(new, axis, i, i + 1) for i in order]
+    return concatenate([*itertools.chain(*zip(parts, added, strict=False)), parts[-1]], axis)
+
+
+def _is_open(obj: Any) -> bool:
+    return is_traced(obj) and obj.as_value().constant is None
+
+
+def _place(index: TracedArray, size: int, limit: int) -> TracedArray:
+    place = wrapped(traced(index).astype(np.int64, casting="same_kind"), size)
+    return require(place, (place >= 0) & (place < limit), f"index out of bounds for size {size}")
+
+
+def _places(obj: Any, size: int, limit: int) -> Any:
+    """The positions that `np.insert` or `np.delete` is given, as a vector with none negative."""
+    places = np.arange(*obj.indices(size)) if type(obj) is slice else np.asarray(obj)
+    if places.dtype.kind == "b":
+        if places.ndim != 1 or (len(places) != size and size == limit):
+            raise ValueError(f"a boolean argument has to be a vector for the {size} places")
+        places = np.flatnonzero(places)
+    if places.size and places.dtype.kind not in "iu":
+        raise IndexError("the positions have to be integers or booleans")
+    places = places.astype(np.int64).ravel()
+    if (outside := (places < -size) | (places >= limit)).any():
+        raise IndexError(f"index {places[outside][0]} is out of bounds for size {size}")
+    return np.where(places < 0, places + size, places)
 
 
 @rule("resize")
 def resize(a: Like, new_shape: Any) -> Any:
     if not traced(a).size:
         return np.zeros_like(a, shape=new_shape)
-    return fresh(_rearranged(a, None, lambda places: np.resize(places, integers(new_shape))))
+    flat, shape = np.ravel(traced(a)), np.broadcast_to(False, integers(new_shape)).shape
+    copies, rest = divmod(math.prod(shape), flat.size)
+    whole = reshaped(spread(flat, (copies, flat.size)), (copies * flat.size,))
+    return fresh(reshaped(concatenate([whole, flat[:rest]]), shape))
 
 
 @rule("roll")
@@ -245,8 +318,19 @@ def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> 
         return delegate("pad", x, widths.tolist(), mode, **options)
     for axis, width in enumerate(widths):
         if width.any():
-            x = _rearranged(x, axis, functools.partial(np.pad, pad_width=width, mode=mode))
+            x = _extended(x, axis, *width, mode)
     return fresh(x)
+
+
+def _extended(x: TracedArray, axis: int, before: int, after: int, mode: str) -> Any:
+    """Only the elements near the ends have a say in what is added."""
+    size, reach = x.shape[axis], max(before, after) + 1
+    near = np.r_[:reach, size - reach : size] if size > 2 * reach else np.arange(size)
+    places = np.pad(near, (before, after), mode)
+    head, tail = (
+        _picked(x, axis, part) for part in (places[:before], places[len(places) - after :])
+    )
+    return concatenate([head, x, tail], axis)
 
 
 def _pad_with(x: TracedArray, widths: Any, values: TracedArray) -> TracedArray:

@@ -146,7 +146,28 @@ def cross(
 
 @rule("linalg.multi_dot")
 def multi_dot(arrays: Any, *, out: Like = None) -> Any:
-    return functools.reduce(dot, arrays)
+    """The products are taken in the order that needs the fewest multiplications."""
+    factors = [traced(x) for x in arrays]
+    if len(factors) < 2 or any(x.ndim != 2 for x in factors[1:-1]):
+        raise ValueError("multi_dot takes two or more arrays, and the inner ones are matrices")
+    sizes = [math.prod(factors[0].shape[:-1]), *(len(x) for x in factors[1:])]
+    sizes.append(math.prod(factors[-1].shape[1:]))
+
+    @functools.cache
+    def cheapest(start: int, stop: int) -> tuple[int, int]:
+        """The cost of these factors' product, and where it is cut in two."""
+        outer = sizes[start] * sizes[stop]
+        options = [
+            (cheapest(start, cut)[0] + cheapest(cut, stop)[0] + outer * sizes[cut], cut)
+            for cut in range(start + 1, stop)
+        ]
+        return min(options, default=(0, start))
+
+    def product(start: int, stop: int) -> Any:
+        cut = cheapest(start, stop)[1]
+        return factors[start] if cut == start else dot(product(start, cut), product(cut, stop))
+
+    return product(0, len(factors))
 
 
 @rule("einsum", keeps_aliases=True)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from repertory.kernels.numpy_calls import NUMPY_FUNCTIONS
 from repertory.tracer.array import TracedArray, cast, op, traced
+from repertory.tracer.rules.delegated import delegate
 from repertory.tracer.rules.joining import slice_along
 from repertory.tracer.rules.table import (
     UFUNC_METHODS,
@@ -23,6 +25,7 @@ from repertory.tracer.rules.table import (
     unsupported,
     vector,
 )
+from repertory.tracer.trace import active_trace
 
 
 def _reduce(name: str, x: TracedArray, axis: Any, keepdims: Any) -> TracedArray:
@@ -243,11 +246,7 @@ def reduce(
     if ufunc is np.logaddexp:
         return log_sum_exp(a, axis, **options)
     x, axes = traced(a), reduction_axes(traced(a), axis)
-    for along in axes:
-        widths = [(int(i == along), 0) for i in range(x.ndim)]
-        x = np.pad(x, widths, constant_values=np.array(ufunc.identity).astype(x.dtype))
-        x = slice_along(accumulate(ufunc, x, along), along, -1)
-    return np.sum(x, axes, x.dtype, **options)
+    return delegate(f"{ufunc.__name__}.reduce", x, axes, **options)
 
 
 _AS_EXTREME = {np.logical_or: np.maximum, np.logical_and: np.minimum}
@@ -265,6 +264,9 @@ def accumulate(ufunc: Any, a: Like, axis: Any = 0, dtype: Any = None, out: Any =
         return cast(accumulate(_AS_EXTREME[ufunc], cast(x, np.dtype(np.uint8)), axis), x.dtype)
     if ufunc in (np.maximum, np.minimum) and x.dtype.kind in "iuf":
         return op_with_sizes(x.sizes, "_Cummax" if ufunc is np.maximum else "_Cummin", x, axis)
+    needs_gradient = x.dtype.kind == "f" and active_trace().is_differentiated
+    if (name := f"{ufunc.__name__}.accumulate") in NUMPY_FUNCTIONS and not needs_gradient:
+        return delegate(name, x, axis)
     reach = 1
     while reach < x.shape[axis]:  # Each round doubles how far back an element has looked.
         later = ufunc(slice_along(x, axis, 0, -reach), slice_along(x, axis, reach))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
 
 from repertory.tracer.array import TracedArray, cast, holds_traced, is_weak, traced
+from repertory.tracer.control_flow import cond
 from repertory.tracer.rules.delegated import delegate
 from repertory.tracer.rules.table import (
     Like,
@@ -18,6 +20,10 @@ from repertory.tracer.rules.table import (
     require,
     rule,
 )
+from repertory.tracer.trace import active_trace
+
+_LONG_TABLE = 2**13
+_ORDER_SAMPLES = 64
 
 
 def _along(name: str, a: Like, axis: Any) -> Any:
@@ -125,14 +131,31 @@ def interp(
     if period is not None or values.dtype.kind == "c" or not is_plain_case or len(knots) < 2:
         return delegate("interp", x, knots, values, left, right, period)
     x, knots, values = (cast(array, np.float64) for array in (x, knots, values))
+    own = functools.partial(_interpolated, x, knots, values, left, right)
+    is_large = x.ndim == 1 and x.is_static and min(x.size, len(knots)) >= _LONG_TABLE
+    if not is_large or active_trace().is_differentiated:
+        return own()
+    # NumPy walks along a table in step with points that are in order. We search for each one.
+    rises = np.all(np.diff(x[:: x.size // _ORDER_SAMPLES]) >= 0)
+    return cond(rises, lambda: delegate("interp", x, knots, values, left, right), own)
+
+
+def _interpolated(x: Like, knots: Like, values: Like, left: Like, right: Like) -> Any:
     before = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
-    slope = (np.diff(values) / np.diff(knots))[before]
-    inside = slope * (x - knots[before]) + values[before]
-    # With an infinite value at one end, NumPy tries from the other.
-    inside = np.where(
-        np.isnan(inside), slope * (x - knots[before + 1]) + values[before + 1], inside
-    )
-    is_level = np.isnan(inside) & (values[before] == values[before + 1]) & ~np.isnan(x)
-    inside = np.where(is_level | (x == knots[before]), values[before], inside)
-    ends = [values[0] if left is None else left, values[-1] if right is None else right, values[-1]]
-    return np.select([x < knots[0], x > knots[-1], x == knots[-1]], ends, inside)[()]
+    if x.is_static and x.size < len(knots):
+        line = _lines(knots[before], knots[before + 1], values[before], values[before + 1])
+    else:
+        line = [part[before] for part in _lines(knots[:-1], knots[1:], values[:-1], values[1:])]
+    start, base, slope = line
+    inside = np.where(x == start, base, slope * (x - start) + base)
+    places = [x < knots[0], x > knots[-1], x == knots[-1], x == -np.inf]
+    ends = [values[0] if left is None else left, values[-1] if right is None else right]
+    return np.select(places, [*ends, values[-1], values[0]], inside)[()]
+
+
+def _lines(x0: Like, x1: Like, y0: Like, y1: Like) -> list[Any]:
+    """A point of each segment, and its slope. Infinities come out as they do in NumPy."""
+    is_level = np.isinf(y0) & (np.isfinite(y1) | (y0 == y1))
+    slope = np.where(is_level, 0, (y1 - y0) / np.where(x0 == x1, 1, x1 - x0))
+    is_endless = np.isinf(x0)
+    return [np.where(is_endless, x1, x0), np.where(is_endless, y1, y0), slope]
