@@ -30,8 +30,9 @@ def interpret(graph: Graph, context: BuildContext) -> Program:
                 outputs = op.flatten((yield from result) if op.resumable else result)
                 values.update(zip(node.outputs, outputs, strict=True))
             except Exception as exception:
-                error = node_error(exception, node, graph)
-                raise error from error.__cause__
+                # Python unbinds this name on the way out. Any other would pin the frame's tensors.
+                exception = node_error(exception, node, graph)
+                raise exception from exception.__cause__
             if run.observer is not None:
                 run.observer(graph, node, inputs, outputs, began)
             for edge in dead_after.get(node.name, ()):
