@@ -58,10 +58,10 @@ def load_graph_def(
             raise InvalidArgumentError(
                 f"{file} is not a frozen graph's file. For a SavedModel, use load_saved_model"
             )
-        graph = read_message(file, "GraphDef")
+        graph, decoder = read_message(file, "GraphDef")
         if not graph.node or not all(node.op for node in graph.node):
             raise DataLossError(f"{file} is empty, or is not a GraphDef. Copy or export it again")
-        functions, resources = Functions(graph), Resources()
+        functions, resources = Functions(graph, decoder), Resources()
         fetched = _edges(_ends(functions) if outputs is None else outputs, functions)
         fed = _edges(() if inputs is None else inputs, functions)
         if not fetched:

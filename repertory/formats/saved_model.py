@@ -77,8 +77,9 @@ def load_saved_model(
     given = as_path(path)
     with loading(given), contextlib.ExitStack() as files:
         folder, file = _find_model(given, allow_links_to)
-        meta_graph = _choose(read_message(file, "SavedModel"), tags, file)
-        functions = Functions(meta_graph.graph_def, meta_graph.object_graph_def)
+        model, decoder = read_message(file, "SavedModel")
+        meta_graph = _choose(model, tags, file)
+        functions = Functions(meta_graph.graph_def, decoder, meta_graph.object_graph_def)
         resources = Resources()
         initializer = Initializer(functions, resources, folder, files)
         assets = _assets(meta_graph)

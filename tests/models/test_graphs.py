@@ -232,3 +232,31 @@ def test_a_long_chain_needs_no_recursion(tmp_path):
     chain = [node(f"n{i + 1}", "Neg", f"n{i}", T=FLOAT) for i in reversed(range(1501))]
     graph = load_nodes(tmp_path, *chain, node("n0", "Placeholder", dtype=FLOAT))
     assert graph(2.0) == {"n1501:0": -2}
+
+
+def large_constants():
+    rng = np.random.default_rng(0)
+    values = {"w": rng.random((300, 301), np.float32), "mask": rng.random(300_000) < 0.5}
+    values |= {f"small{n}": rng.random(30_000, np.float32) for n in range(6)}
+    graph = messages().GraphDef()
+    for name, array in values.items():
+        tensor = {"dtype": "DT_BOOL" if name == "mask" else "DT_FLOAT"}
+        tensor["tensor_shape"] = {"dim": [{"size": size} for size in array.shape]}
+        attrs = [{"key": "dtype", "value": {"type": tensor["dtype"]}}]
+        attrs += [
+            {"key": "value", "value": {"tensor": {**tensor, "tensor_content": array.tobytes()}}}
+        ]
+        graph.node.add(name=name, op="Const", attr=attrs)
+    return values, graph.SerializeToString()
+
+
+def test_a_file_that_is_parsed_in_steps(tmp_path):
+    values, data = large_constants()
+    unknown_field = b"\x7d\1\2\3\4"
+    for content in (data, unknown_field + data):
+        (file := tmp_path / "large.pb").write_bytes(content)
+        np.testing.assert_equal(rp.load_graph_def(file, outputs=list(values))(), values)
+    for end in (300_000, 400_000, len(data) - 1):
+        file.write_bytes(data[:end])
+        with pytest.raises(errors.DataLossError, match="truncated"):
+            rp.load_graph_def(file, outputs="w")

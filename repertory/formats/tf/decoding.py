@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ def decode_sizes(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def from_bytes(content: bytes, dtype_number: int, shape: tuple[int, ...]) -> Array:
+def from_bytes(content: bytes | Array, dtype_number: int, shape: tuple[int, ...]) -> Array:
     """A read-only array over `content`, which is not copied."""
     if dtype_number == BFLOAT16:
         return frozen(_widened(from_bytes(content, DATA_TYPES.index("uint16"), shape)))
@@ -82,7 +82,7 @@ def from_bytes(content: bytes, dtype_number: int, shape: tuple[int, ...]) -> Arr
         raise DataLossError(
             f"A {dtype} tensor of shape {list(shape)} cannot be held in {len(content)} bytes"
         )
-    if dtype.kind == "b" and content.strip(b"\0\1"):
+    if dtype.kind == "b" and bytes(content).strip(b"\0\1"):
         content = (np.frombuffer(content, np.uint8) != 0).tobytes()
     return np.ndarray(shape, dtype, content)
 
@@ -95,7 +95,8 @@ def _widened(bits: Array) -> Array:
 class Decoder:
     """Decodes one file's values."""
 
-    def __init__(self) -> None:
+    def __init__(self, contents: Sequence[Array] = ()) -> None:
+        self._contents = dict(enumerate(contents, 1))
         self.has_met_bfloat16 = False
         self._repeated_bytes = 0
 
@@ -141,10 +142,10 @@ class Decoder:
         if dtype.names:
             raise Unsupported(dtype.names[0])
         size = math.prod(shape)
-        if content := tensor.tensor_content:
+        if len(content := self._contents.get(tensor.content_number, tensor.tensor_content)):
             if dtype != STRING:
                 return from_bytes(content, tensor.dtype, shape)
-            lengths, start = read_varints(content, size)
+            lengths, start = read_varints(content := bytes(content), size)
             return split_strings(content[start:], lengths, shape)
         values = _listed_values(tensor, dtype)
         self._count_repeats(max(size - len(values), 0) * dtype.itemsize, shape)
@@ -175,7 +176,7 @@ def _listed_values(tensor: Any, dtype: DType) -> Array:
     return np.array(getattr(tensor, field), exact).astype(stored).view(dtype)
 
 
-def read_varints(data: bytes, count: int, position: int = 0) -> tuple[list[int], int]:
+def read_varints(data: bytes | memoryview, count: int, position: int = 0) -> tuple[list[int], int]:
     """Return `count` numbers, and the position after them."""
     numbers = []
     try:

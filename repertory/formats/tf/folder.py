@@ -17,7 +17,10 @@ from repertory.errors import (
     PermissionDeniedError,
     ResourceExhaustedError,
 )
+from repertory.formats.tf.decoding import Decoder
+from repertory.formats.tf.parsing import merge_gently
 from repertory.formats.tf.schema import messages
+from repertory.graph.tensors import Array
 from repertory.mailbox.breathing import breathe
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -120,12 +123,13 @@ def open_file(path: Path) -> BinaryIO:
         if not path.is_file():  # A pipe or a device might never end.
             raise InvalidArgumentError(f"{path} is not a regular file")
         file = path.open("rb")
-    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+    # With anything buffered, reading the whole file would copy it again, and hold the GIL.
+    if file.raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
         file.close()
         raise DataLossError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its checkout"
         )
-    file.seek(0)
+    file.raw.seek(0)
     return file
 
 
@@ -164,7 +168,7 @@ def refuse_other_contents(folder: Path) -> None:
             refuse_other_formats(path)
 
 
-def read_message(path: Path, kind: str) -> Any:
+def read_message(path: Path, kind: str) -> tuple[Any, Decoder]:
     """Parse a file as a `kind`. A name that ends in `txt` says that it is in the text format."""
     from google.protobuf.message import DecodeError
 
@@ -174,8 +178,10 @@ def read_message(path: Path, kind: str) -> Any:
             raise ResourceExhaustedError(f"{path} has {size} bytes, but a graph is under 2 GiB")
         data = file.read()
     is_text = path.suffix.lower().endswith(("txt", "textproto"))
+    parsed, contents = getattr(messages(), kind)(), list[Array]()
     try:
-        return getattr(messages(), kind).FromString(_as_binary(data, kind) if is_text else data)
+        merge_gently(parsed, memoryview(_as_binary(data, kind) if is_text else data), contents)
+        return parsed, Decoder(contents)
     except (DecodeError, UnicodeError, RecursionError) as error:
         form = "UTF-8 text" if is_text else "binary (the text form's name ends in .pbtxt)"
         raise DataLossError(

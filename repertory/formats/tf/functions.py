@@ -60,8 +60,8 @@ def is_supported(op: str) -> bool:
 class Functions(Mapping[str, RawNode]):
     """As a mapping, it has the nodes of the top-level graph, not yet rewritten."""
 
-    def __init__(self, graph: Any, objects: Any = None) -> None:
-        self.decoder = Decoder()
+    def __init__(self, graph: Any, decoder: Decoder, objects: Any = None) -> None:
+        self.decoder = decoder
         self._gradients = custom_gradients.CustomGradients(graph.library, objects)
         self._version = graph.versions.producer
         self._protos = _by_name(graph.node)

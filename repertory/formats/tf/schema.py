@@ -49,6 +49,7 @@ REFERENCE_OFFSET = 100
 
 # Attr maps are declared as lists of entries, which are the same on disk and quicker to read.
 # A function's nodes are left as bytes, since most of a file's functions are never called.
+# `content_number` is ours: from 1, which of the contents that parsing set aside is the tensor's.
 _SCHEMA = """
 message Dim { int64 size = 1; }
 message Shape { repeated Dim dim = 2; bool unknown_rank = 3; }
@@ -58,6 +59,7 @@ message Tensor {
   repeated bytes string_val = 8; repeated float scomplex_val = 9; repeated int64 int64_val = 10;
   repeated bool bool_val = 11; repeated double dcomplex_val = 12; repeated int32 half_val = 13;
   repeated uint32 uint32_val = 16; repeated uint64 uint64_val = 17;
+  uint32 content_number = 1000;
 }
 message AttrList {
   repeated bytes s = 2; repeated int64 i = 3; repeated float f = 4; repeated bool b = 5;
