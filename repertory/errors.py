@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from typing import ClassVar, Self
 
@@ -130,3 +131,12 @@ def from_exception(exception: BaseException) -> Error:
     error = kind(f"{type(exception).__name__}: {exception}")
     error.__cause__ = exception
     return error
+
+
+def twin_of(exception: BaseException) -> BaseException:
+    """For one of several callers to raise, or their tracebacks would pile up in one error."""
+    if not isinstance(exception, Error):
+        return exception
+    twin = copy.copy(exception)
+    twin.__cause__ = exception.__cause__
+    return twin

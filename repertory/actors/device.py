@@ -19,7 +19,7 @@ from repertory.actors.observers import observer_for
 from repertory.actors.plans import OVERRUN_SECONDS, Plan, signature_of
 from repertory.actors.scheduling import SLICE_SECONDS, ComputeThread, InlineBudget, quiet_context
 from repertory.actors.variable_store import VariableStore, assign_variable, read_variables
-from repertory.errors import NotFoundError
+from repertory.errors import NotFoundError, twin_of
 from repertory.graph.running import RunContext
 from repertory.graph.tensors import ResourceHandle, Tensor
 from repertory.mailbox.actor import Recipient, handles
@@ -240,8 +240,8 @@ class DeviceActor(Endpoint):
         self, awaited: Call[Any], step: _Step, job: Job, needed: Call[None] | None
     ) -> None:
         def check_then_step(job: Job) -> None:
-            if needed is not None:
-                needed.result()
+            if needed is not None and (error := needed.exception()) is not None:
+                raise twin_of(error)
             step(job)
 
         job.put_down()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -158,9 +157,6 @@ class WrongRows(NotBatchable):
 
 
 def fail_all(members: Sequence[Member], error: BaseException) -> None:
-    """Each member raises its own exception, or their tracebacks would pile up in one."""
     for member in members[1:]:
-        twin = copy.copy(error) if isinstance(error, errors.Error) else error
-        twin.__cause__ = error.__cause__
-        member.fail(twin)
+        member.fail(errors.twin_of(error))
     members[0].fail(error)
