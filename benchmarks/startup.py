@@ -15,10 +15,8 @@ IMPORT_TARGET = 1.5
 SCALING_TARGET = 12
 
 
-def import_seconds(modules):
-    script = (
-        f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
-    )
+def import_seconds(statement):
+    script = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     return float(subprocess.check_output([sys.executable, "-c", script]))
 
 
@@ -49,9 +47,10 @@ def main():
     print(harness.machine())
     harness.print_header("Measure", "Time", "Baseline", "Ratio")
     compare(
-        "`import repertory`, over numpy, anyio and trio",
-        lambda: import_seconds("repertory"),
-        lambda: import_seconds("numpy, anyio, trio"),
+        "Importing the runtime, over numpy, anyio and trio",
+        # Names load on first use, so a bare `import repertory` would flatter us.
+        lambda: import_seconds("from repertory import Runtime, function, open_runtime"),
+        lambda: import_seconds("import numpy, anyio, trio"),
         IMPORT_TARGET,
         rounds=15,
     )
