@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import itertools
 import weakref
+from time import perf_counter
 
 from repertory import device_names
 from repertory.actors.endpoint import LIVE, Endpoint
 from repertory.errors import InternalError, InvalidArgumentError, UnavailableError
 from repertory.mailbox.admission import Admission
 
+_STAY_SECONDS = 0.02
 _MAX_LISTED = 8
 _MAX_REMEMBERED = 4096
 
@@ -41,6 +43,8 @@ class Pool:
         self.pattern = pattern
         self.devices = tuple(member.name for member in members)
         self._by_load: dict[int, collections.OrderedDict[Member, None]] = {}
+        self._latest = members[0]
+        self._stays_until = 0.0
         for member in members:
             self._by_load.setdefault(member.load, collections.OrderedDict())[member] = None
             member.pools = [*(other for other in member.pools if other()), weakref.ref(self)]
@@ -55,9 +59,14 @@ class Pool:
         new[member] = None
 
     def pick(self) -> Member:
+        """Equals take turns. A turn lasts a moment, as a device that has just worked is awake."""
+        latest, now = self._latest, perf_counter()
+        if not latest.load and now < self._stays_until and latest.endpoint.state == LIVE:
+            return latest
         for load in sorted(self._by_load):  # Balancing keeps the distinct loads few.
             for member in self._by_load[load]:
                 if member.endpoint.state == LIVE:
+                    self._latest, self._stays_until = member, now + _STAY_SECONDS
                     return member
         raise UnavailableError(f"No device of the pool {self.pattern!r} is live")
 

@@ -22,8 +22,14 @@ class Admission:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def try_acquire(self, size: int) -> bool:
-        return not self._waiting and self._take(size)
+    def try_acquire(self, size: int, is_next: bool = False) -> bool:
+        if self._waiting and not is_next:
+            return False
+        if self.calls and (self.calls >= self.max_calls or self.bytes + size > self.max_bytes):
+            return False
+        self.calls += 1
+        self.bytes += size
+        return True
 
     def enqueue(self, requester: Any, size: int, on_permit: Callable[[], object]) -> None:
         """Join the line, after `try_acquire` has failed."""
@@ -39,14 +45,7 @@ class Admission:
         if self._waiting:
             self._admit()
 
-    def _take(self, size: int) -> bool:
-        if self.calls and (self.calls >= self.max_calls or self.bytes + size > self.max_bytes):
-            return False
-        self.calls += 1
-        self.bytes += size
-        return True
-
     def _admit(self) -> None:
-        while self._waiting and self._take(next(iter(self._waiting.values()))[0]):
+        while self._waiting and self.try_acquire(next(iter(self._waiting.values()))[0], True):
             _, (_, on_permit) = self._waiting.popitem(last=False)
             on_permit()

@@ -26,6 +26,13 @@ logger = logging.getLogger("repertory")
 Wake: TypeAlias = Callable[[], None]
 
 
+class Sleeper:
+    """Something that one task at a time waits for, through `Loop.doze`."""
+
+    __slots__ = ("bed",)
+    bed: Any
+
+
 class Loop(abc.ABC):
     """Methods are for the loop's own thread, unless they say otherwise."""
 
@@ -87,6 +94,14 @@ class Loop(abc.ABC):
     @abc.abstractmethod
     def park(self, wakes: list[Wake]) -> Awaitable[None]:
         """Sleep until the function that this adds to `wakes` is called, or until cancelled."""
+
+    @abc.abstractmethod
+    def doze(self, sleeper: Sleeper) -> Awaitable[None]:
+        """A cheaper `park`, to be awaited at once. It sets `sleeper.bed`, which `rouse` needs."""
+
+    @abc.abstractmethod
+    def rouse(self, sleeper: Sleeper) -> None:
+        """It does nothing if the sleep has ended."""
 
     @abc.abstractmethod
     def _wake_from_thread(self, function: Wake) -> None: ...
@@ -203,6 +218,14 @@ class _AsyncioLoop(Loop):
                 wakes.remove(wake)
             raise
 
+    def doze(self, sleeper: Sleeper) -> Awaitable[None]:
+        future = sleeper.bed = self.native.create_future()
+        return future
+
+    def rouse(self, sleeper: Sleeper) -> None:
+        if not (future := sleeper.bed).done():
+            future.set_result(None)
+
     def _wake_from_thread(self, function: Wake) -> None:
         if threading.get_ident() == self.thread and self.native.is_running():
             self.native.call_soon(function)
@@ -223,6 +246,8 @@ class _TrioLoop(Loop):
         super().__init__()
         self.native = native
         self._trio = trio
+        self._lowlevel: Any = trio.lowlevel
+        self._abort = lambda _: trio.lowlevel.Abort.SUCCEEDED
         self.cancellation_check = trio.lowlevel.checkpoint_if_cancelled
         self.checkpoint = trio.lowlevel.checkpoint
 
@@ -254,6 +279,15 @@ class _TrioLoop(Loop):
 
         wakes.append(wake)
         await lowlevel.wait_task_rescheduled(abort)
+
+    def doze(self, sleeper: Sleeper) -> Any:
+        task = sleeper.bed = self._lowlevel.current_task()
+        task.custom_sleep_data = sleeper  # Trio clears it as it wakes the task, for any reason.
+        return self._lowlevel.wait_task_rescheduled(self._abort)
+
+    def rouse(self, sleeper: Sleeper) -> None:
+        if (task := sleeper.bed).custom_sleep_data is sleeper:
+            self._lowlevel.reschedule(task)
 
     def _wake_from_thread(self, function: Wake) -> None:
         with contextlib.suppress(self._trio.RunFinishedError):

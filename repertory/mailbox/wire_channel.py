@@ -102,11 +102,18 @@ class Channel:
         envelope = self._pack(message)
         must_wait = bool(self._held) and any(key in self._held for key in after)
         if body is None and not must_wait and len(envelope) <= MAX_FRAME_BYTES:
-            self._stream.write(HEADER.pack(MESSAGE, len(envelope)), envelope, more_coming)
+            self._stream.write(HEADER.pack(MESSAGE, len(envelope)) + envelope, more_coming)
             return
         bulk = Bulk(envelope, body)
         if must_wait or not self._send_at_once(bulk):
             self._enqueue(_Queued(bulk, holds))
+
+    def send_if_clear(self, message: Message, more_coming: bool = False) -> bool:
+        """A quicker `send`, which declines a large message, or any while keys are held."""
+        if self._held or (size := len(envelope := self._pack(message))) > MAX_FRAME_BYTES:
+            return False
+        self._stream.write(HEADER.pack(MESSAGE, size) + envelope, more_coming)
+        return True
 
     def send_slowly(
         self,
@@ -129,7 +136,7 @@ class Channel:
 
     def _send_at_once(self, bulk: Bulk) -> bool:
         if not bulk.body_size and bulk.size <= MAX_FRAME_BYTES:
-            self._stream.write(HEADER.pack(MESSAGE, bulk.size), bulk.parts[-1][1].tobytes())
+            self._stream.write(HEADER.pack(MESSAGE, bulk.size) + bulk.parts[-1][1].tobytes())
             return True
         if bulk.size <= _WARM_COPY_ON_LOOP_BYTES and (
             segment := self._take_segment(bulk, only_warm=bulk.size > _COPY_ON_LOOP_BYTES)
@@ -266,7 +273,7 @@ class Channel:
     def on_message(self, envelope: Any, body: Bytes | None) -> None:
         if self._is_paused:
             self._backlog.append((bytes(envelope) if body is None else envelope, body))
-        elif len(envelope) > MAX_FRAME_BYTES:
+        elif body is not None and len(envelope) > MAX_FRAME_BYTES:
             unpack = functools.partial(wire.unpack_envelope, envelope)
             self.digest(unpack, lambda message: self._receiver.receive(message, body))
         elif not self._stream.is_closed:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 
 from repertory.errors import InternalError
 from repertory.mailbox.loop import Loop, Task, Wake, make_current, run_logged
+from repertory.mailbox.wire_watch import Descriptors
 
 
 class _Timer(Task):
@@ -29,15 +29,13 @@ class _Timer(Task):
         self._timers.discard(self)
 
 
-class BareLoop(Loop):
-    """It has no tasks, and runs until the process ends. Descriptors are watched as in asyncio."""
+class BareLoop(Loop, Descriptors):
+    """It has no tasks, and runs until the process ends."""
 
     def __init__(self) -> None:
-        super().__init__()
+        Loop.__init__(self)
+        Descriptors.__init__(self)
         self.native = self
-        self._poller = select.poll()
-        self._readers: dict[int, Wake] = {}
-        self._writers: dict[int, Wake] = {}
         self._timers: set[_Timer] = set()
         self._is_asleep = False
         bell, self._bell_pull = os.pipe()
@@ -52,15 +50,11 @@ class BareLoop(Loop):
     def turn(self) -> None:
         """Sleep until there is something to do, and do it."""
         timer = min(self._timers, key=lambda timer: timer.due) if self._timers else None
-        milliseconds = None if timer is None else max(0.0, 1000 * (timer.due - monotonic()))
+        seconds = None if timer is None else timer.due - monotonic()
         self._is_asleep = True  # Before `_woken` is read, so that a post is either seen or heard.
-        ready = self._poller.poll(0 if self._woken else milliseconds)
+        ready = self._selector.select(0 if self._woken else seconds)
         self._is_asleep = False
-        for descriptor, events in ready:  # An error or a hang-up counts as both kinds of event.
-            if events & ~select.POLLOUT and (reader := self._readers.get(descriptor)):
-                run_logged(reader)
-            if events & ~select.POLLIN and (writer := self._writers.get(descriptor)):
-                run_logged(writer)
+        self._serve(ready)
         if self._woken:
             self._drain()
         if timer is not None and timer in self._timers and monotonic() >= timer.due:
@@ -70,29 +64,6 @@ class BareLoop(Loop):
     def call_later(self, delay: float, function: Callable[..., object], *args: Any) -> Task:
         return _Timer(self._timers, delay, lambda: function(*args))
 
-    def add_reader(self, descriptor: int, callback: Callable[[], Any]) -> None:
-        self._readers[descriptor] = callback
-        self._register(descriptor)
-
-    def add_writer(self, descriptor: int, callback: Callable[[], Any]) -> None:
-        self._writers[descriptor] = callback
-        self._register(descriptor)
-
-    def remove_reader(self, descriptor: int) -> None:
-        del self._readers[descriptor]
-        self._register(descriptor)
-
-    def remove_writer(self, descriptor: int) -> None:
-        del self._writers[descriptor]
-        self._register(descriptor)
-
-    def _register(self, descriptor: int) -> None:
-        reads, writes = descriptor in self._readers, descriptor in self._writers
-        if reads or writes:
-            self._poller.register(descriptor, reads * select.POLLIN | writes * select.POLLOUT)
-        else:
-            self._poller.unregister(descriptor)
-
     def is_current(self) -> bool:
         return threading.get_ident() == self.thread
 
@@ -101,8 +72,7 @@ class BareLoop(Loop):
             with contextlib.suppress(BlockingIOError):  # It has been rung enough.
                 os.write(self._bell_pull, b"\0")
 
-    def park(self, wakes: list[Wake]) -> NoReturn:
-        raise InternalError("Nothing can wait on a worker's loop, which has no tasks")
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise InternalError("A worker's loop has no tasks")
 
-    def _start(self, function: Callable[..., Any], *args: Any) -> NoReturn:
-        raise InternalError("A worker's loop cannot start a task")
+    park = doze = rouse = _start = _refuse

@@ -13,10 +13,10 @@ from repertory.errors import Error, InternalError, UnavailableError
 from repertory.mailbox.loop import Loop, logger
 from repertory.mailbox.wire import MAX_FRAME_BYTES, PREAMBLE, Decoder
 from repertory.mailbox.wire_spin import Spinner
-from repertory.mailbox.wire_watch import close_in_forks, watch
+from repertory.mailbox.wire_watch import Watch, close_in_forks
 
 _TLS_RECORD_BYTES = 16 << 10
-_BATCH = 32  # Small enough that the peer works on one batch while we make the next.
+_BATCH = 12  # Small enough that the peer works on one batch while we make the next.
 _LINGER_SECONDS = 0.001
 _TCP_INFO = struct.Struct("3xB20xI")  # Linux's count of unanswered probes, and of such segments.
 
@@ -65,27 +65,26 @@ class Stream:
         """Whether writing waits for room."""
         self._will_linger = False
         self._has_failed = False
-        self._watch = watch(loop, sock.fileno())
+        self._watch = Watch(loop, sock.fileno())
         self._watch.when_readable(self._readable)
-        self.flush_soon()
+        self._flush_soon()
 
     def append(self, header: bytes, payload: bytes | memoryview = b"") -> None:
         self._unsent += header
         self._unsent += payload
 
-    def write(self, header: bytes, payload: bytes = b"", more_coming: bool = False) -> None:
+    def write(self, frames: bytes, more_coming: bool = False) -> None:
         """Write at once, unless there is reason to think that other frames can go along."""
-        self._unsent += header + payload
+        self._unsent += frames
         self._batched += 1
         if self._batched >= _BATCH or not (more_coming or self._is_reading):
             self.flush()
-        elif not self._is_reading:
-            self.flush_soon()
+        elif not (self._is_flush_posted or self._is_reading):
+            self._flush_soon()
 
-    def flush_soon(self) -> None:
-        if not self._is_flush_posted:
-            self._is_flush_posted = True
-            self._loop.post(self._flush_posted)
+    def _flush_soon(self) -> None:
+        self._is_flush_posted = True
+        self._loop.post(self._flush_posted)
 
     def _flush_posted(self) -> None:
         self._is_flush_posted = False

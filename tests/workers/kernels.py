@@ -2,6 +2,7 @@
 
 import ctypes
 import decimal
+import gc
 import os
 import resource
 import sys
@@ -113,6 +114,16 @@ def describe(x, *, scale=1.0):
 def scribble(x):
     x[...] = 0
     return x
+
+
+@rp.kernel
+def stop_collecting_garbage():
+    gc.disable()
+
+
+@rp.kernel
+def element(x, index):
+    return x[index]
 
 
 @rp.kernel

@@ -7,7 +7,7 @@ import pytest
 
 from repertory.mailbox.loop import running_loop
 from repertory.mailbox.wire_loop import BareLoop
-from repertory.mailbox.wire_watch import watch
+from repertory.mailbox.wire_watch import Watch
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_timers_ring_in_order_unless_cancelled(loop):
 
 def test_a_descriptor_is_watched_each_way_until_told_otherwise(loop):
     ours, theirs = socket.socketpair()
-    events, watched = [], watch(loop, ours.fileno())
+    events, watched = [], Watch(loop, ours.fileno())
     with ours, theirs:
         watched.when_readable(lambda: events.append(ours.recv(9)))
         watched.when_writable(lambda: events.append("room"))

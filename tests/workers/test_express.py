@@ -19,7 +19,7 @@ from repertory.mailbox.wire_spin import Spinner
 from tests.loops import on_both_loops, until
 from tests.probes import FLOAT, X
 from tests.workers.leaks import nothing_leaks, until_quiet
-from tests.workers.remote import WORKER, instantiate, open_checked, status
+from tests.workers.remote import WORKER, instantiate, open_checked, quick_on, status
 
 
 async def warm_handle(runtime):
@@ -93,6 +93,17 @@ async def test_a_crowd_that_follows_a_lone_caller_is_pipelined(monkeypatch):
             for _ in range(8):
                 tasks.start_soon(keep_calling)
         assert max(company) >= 4
+
+
+@quick_on("trio")
+async def test_lone_calls_to_a_pool_stay_with_one_worker_for_a_turn(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("repertory.actors.directory.perf_counter", lambda: clock[0])
+    async with open_checked(workers=2) as runtime:
+        pool, turns = runtime.pool("/job:worker"), []
+        for clock[0] in range(3):
+            turns.append({(await runtime.run("FindDevice", target=pool)).item() for _ in range(5)})
+    assert [len(turn) for turn in turns] == [1, 1, 1] and turns[0] == turns[2] != turns[1]
 
 
 def test_a_raw_cancel_at_any_moment_loses_nothing():

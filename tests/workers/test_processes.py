@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import anyio
 import numpy as np
@@ -47,7 +48,8 @@ async def test_a_worker_killed_mid_kernel_fails_each_call_once_and_comes_back(tm
         first, gate, notified = status(runtime).pid, Gate(tmp_path), []
         assert await runtime.run(kernels.pid, target=WORKER) == first != os.getpid()
         assert not psutil.Process(first).net_connections("inet")
-        assert not await runtime.run(kernels.has_imported, "trio", target=WORKER)
+        for module in ("trio", "asyncio", "ssl", "repertory.actors.router"):
+            assert not await runtime.run(kernels.has_imported, module, target=WORKER)
         for name, value in (
             ("OPENBLAS_NUM_THREADS", b"3"),
             ("REPERTORY_NUM_THREADS", b"3"),
@@ -227,6 +229,28 @@ async def test_a_worker_frees_constants_and_variables_that_the_client_dropped():
             await until_quiet(runtime)
             sizes.append(worker.memory_info().rss - worker.memory_info().shared)
         assert sizes[-1] - sizes[1] < 40 << 20  # Keeping either kind would add 48 MB.
+
+
+@linux_only
+async def test_a_failed_call_lets_go_of_its_arguments_without_a_garbage_collection():
+    async with open_worker() as runtime:
+        await runtime.run(kernels.stop_collecting_garbage, target=WORKER)
+        lender = runtime._router.endpoint(WORKER).connection.channel._lender
+        gc.disable()
+        try:
+            for function in (rp.function(lambda x, i: x[i]), kernels.element):
+                for good_calls in (0, 30):  # These open the short cuts.
+                    reference = weakref.ref(x := np.zeros(50_000))
+                    for _ in range(good_calls):
+                        await runtime.run(function, x, np.array(0), target=WORKER)
+                    with pytest.raises(errors.Error):
+                        await runtime.run(function, x, np.array(x.size), target=WORKER)
+                    del x
+                    await until(lambda x=reference: x() is None and not lender._lent)
+        finally:
+            gc.enable()
+        assert lender.has_idle
+        lender = None
 
 
 SCRIPT = """

@@ -20,7 +20,7 @@ import anyio
 from repertory.actors.remote.options import WorkerOptions
 from repertory.errors import InvalidArgumentError, UnavailableError
 from repertory.mailbox.loop import Loop, run_to_the_end
-from repertory.mailbox.wire_watch import close_in_forks, watch
+from repertory.mailbox.wire_watch import Watch, close_in_forks
 
 _BLAS_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -114,7 +114,7 @@ class _Stderr:
         self._descriptor, self.their_end = os.pipe()
         os.set_blocking(self._descriptor, False)
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._watch = watch(loop, self._descriptor)
+        self._watch = Watch(loop, self._descriptor)
         self._watch.when_readable(self._read)
 
     def _read(self) -> None:

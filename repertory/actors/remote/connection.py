@@ -16,7 +16,7 @@ from repertory.actors.remote.conversation import Conversation, Parcel, unpack_fa
 from repertory.actors.remote.express import Ticket
 from repertory.actors.remote.remote_item import STATE, RemoteItem
 from repertory.errors import Error
-from repertory.formats.packing import Packed, Packer, Unpacker, expect
+from repertory.formats.packing import Packed, Packer, Unpacker, expect, pack_small, unpack_small
 from repertory.formats.packing_libraries import Exporter
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.tensors import Tensor
@@ -60,6 +60,7 @@ class Connection(Conversation):
         self.has_served = False
         self.runs: dict[int, Invocation | Ticket] = {}
         self._owner = owner
+        self._replies = 0  # Since the last run was sent.
         self.requests = itertools.count()
         self._asked: dict[int, Call[Any]] = {}
         self._sent_at: dict[int, float] = {}
@@ -184,10 +185,20 @@ class Connection(Conversation):
         args: Sequence[Tensor],
         call: Invocation | Ticket,
         options: Packed = None,
+        has_company: bool = False,
     ) -> None:
-        """For an item that is up to date here."""
-        is_busy = bool(self.runs)
+        """For an item that is up to date here. `has_company`: other calls are in flight somewhere.
+
+        An idle worker gets its call at once, unless the loop has other work meanwhile and more
+        calls are likely to follow: each reply tends to bring a new one.
+        """
+        is_busy = bool(self.runs) or (has_company and self._replies > 1)
+        self._replies = 0
         self.runs[request] = call
+        if (small := pack_small(args)) is not None and self.channel.send_if_clear(
+            (tags.RUN, request, item.number, options, small), is_busy
+        ):
+            return
         head = (tags.RUN, request, item.number, options)
         refuse = functools.partial(self._end, request)
         self.send_tensors(head, args, refuse, (request, *item.holds), item.after, is_busy)
@@ -218,10 +229,17 @@ class Connection(Conversation):
     def _results(self, message: Message, body: Bytes | None) -> None:
         _, request, awaits_verdict, timeline, packed = message
         self.has_served = True
+        self._replies += 1
         if timeline is not None and (events := self._invocation(request).events) is not None:
             events += _events(self._owner.name, self._sent_at[request], *timeline)
-        finish = self._deliver_and_decide if awaits_verdict else self._deliver
-        self.with_tensors(packed, body, True, finish, request)
+        if awaits_verdict:
+            self.with_tensors(packed, body, True, self._deliver_and_decide, request)
+        elif (results := unpack_small(packed, True)) is None:
+            self.with_tensors(packed, body, True, self._deliver, request)
+        else:
+            call = self._take(request)
+            call.offer(results)
+            call.stop()
 
     def _deliver(self, results: Sequence[Tensor], request: int) -> None:
         call = self._take(request)

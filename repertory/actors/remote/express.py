@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from repertory.errors import CancelledError
 from repertory.graph.tensors import Tensor
 from repertory.mailbox.cancellation import CancellationManager
-from repertory.mailbox.loop import Wake, wake_all
+from repertory.mailbox.loop import Sleeper, Wake, wake_all
 from repertory.mailbox.wire_spin import Spinner
 
 if TYPE_CHECKING:
@@ -47,10 +47,11 @@ class Express:
         """None means that the caller has to send a Run. The ticket may have its results already."""
         if (connection := self._link.connection) is None or (size := self._admit(args)) is None:
             return None
-        self._lone_calls = 0 if in_flight else self._lone_calls + 1
+        has_company = len(in_flight) > 0
+        self._lone_calls = 0 if has_company else self._lone_calls + 1
         ticket = Ticket(self, connection, in_flight, size)
         in_flight.add(ticket)
-        connection.send_run(ticket.request, self._item, args, ticket)
+        connection.send_run(ticket.request, self._item, args, ticket, None, has_company)
         if manager is not None and ticket in in_flight:
             ticket.obey(manager)
         # Among other callers, going on to the next is better than waiting for this reply.
@@ -104,7 +105,7 @@ class Express:
             self.loop.post(self._router.table.collect, entry)
 
 
-class Ticket:
+class Ticket(Sleeper):
     """What a runtime and a connection need of an Invocation, for a call that has one waiter."""
 
     __slots__ = (
@@ -112,7 +113,6 @@ class Ticket:
         "_connection",
         "_error",
         "_express",
-        "_has_owner",
         "_manager",
         "_token",
         "_wakes",
@@ -134,9 +134,9 @@ class Ticket:
         self._express = express
         self._connection = connection
         self._error: BaseException | None = None
-        self._wakes: list[Wake] = []
+        self._wakes: list[Wake] | None = None  # For whoever waits until it has stopped.
         self._manager: CancellationManager | None = None
-        self._has_owner = False
+        self.bed = None  # Set from when its waiter sleeps until that runs again.
         self._action: Callable[[], object] | None = None
 
     def obey(self, manager: CancellationManager) -> None:
@@ -147,16 +147,15 @@ class Ticket:
     async def wait(self) -> Sequence[Tensor]:
         """If the wait is cancelled, so is the call."""
         while self.results is None and self._error is None:
-            self._has_owner = True
             try:
-                await self._express.loop.park(self._wakes)
+                await self._express.loop.doze(self)
             except BaseException:
                 self.cancel()
                 raise
             finally:
-                action, self._action = self._action, None
-                self._has_owner = False
-                if action is not None:
+                self.bed = None
+                if self._action is not None:
+                    action, self._action = self._action, None
                     action()
         if self._error is None:
             return self.results  # type: ignore[return-value]
@@ -167,14 +166,15 @@ class Ticket:
 
     def in_owners_turn(self, action: Callable[[], object]) -> None:
         """As a `Call`'s. It is used once at most."""
-        if self._has_owner:
+        if self.bed is not None:
             self._action = action
-            wake_all(self._wakes)
+            self._express.loop.rouse(self)
         else:
             action()
 
     async def wait_until_stopped(self) -> None:
         while self in self.in_flight:
+            self._wakes = self._wakes or []
             await self._express.loop.park(self._wakes)
 
     def cancel(self) -> None:
@@ -183,7 +183,8 @@ class Ticket:
     def fail(self, error: BaseException) -> None:
         if self.results is None and self._error is None:
             self._error = error
-            wake_all(self._wakes)
+            if self.bed is not None:
+                self._express.loop.rouse(self)
             self._connection.abandon(self.request)
 
     def offer(
@@ -202,5 +203,7 @@ class Ticket:
             self._manager.deregister(self._token)
         self.in_flight.discard(self)
         self._express.finish(self.size, self.began)
+        if self.bed is not None:
+            self._express.loop.rouse(self)
         if self._wakes:
             wake_all(self._wakes)

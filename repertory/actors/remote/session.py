@@ -20,7 +20,7 @@ from repertory.actors.remote.conversation import Conversation, Parcel, unpack_fa
 from repertory.actors.remote.shift import Errand, Shift
 from repertory.actors.scheduling import INLINE_BUDGET_SECONDS, InlineBudget
 from repertory.errors import CancelledError, Error
-from repertory.formats.packing import MALFORMED, Packer, TooSlow, Unpacker, expect
+from repertory.formats.packing import MALFORMED, Packer, TooSlow, Unpacker, expect, pack_small
 from repertory.formats.packing_libraries import Importer
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.running import RunOptions
@@ -208,8 +208,11 @@ class Session(Conversation):
                 return
             if results is not None:
                 self._has_run_direct = True
-                refuse = functools.partial(self.send_failure, request)
-                self.send_tensors((tags.RESULTS, request, False, None), results, refuse)
+                if (small := pack_small(results)) is None or not self.channel.send_if_clear(
+                    (tags.RESULTS, request, False, None, small)
+                ):
+                    refuse = functools.partial(self.send_failure, request)
+                    self.send_tensors((tags.RESULTS, request, False, None), results, refuse)
                 return
             if item.needs and item.needs.blocks and (errand := self._errand(request, number, args)):
                 self.channel.pause()
