@@ -139,6 +139,17 @@ class Grower:
     def step_pad(self, x):
         return ops.PadV2(x, self.rng.integers(0, 3, (len(x.shape), 2)), 3)
 
+    def step_stencil(self, x):
+        """Rolls, of `x` or of each other."""
+        total = x
+        for _ in range(self.rng.integers(1, 4) if x.shape else 0):
+            y, axis = self.pick([x, total]), self.axis(x)
+            at, before = int(self.rng.integers(x.shape[axis])), (slice(None),) * axis
+            parts = [strided_slice(y, (*before, key)) for key in (slice(at, None), slice(at))]
+            rolled = ops.ConcatV2(parts, axis) if at else y
+            total = self.pick([rolled, total - rolled])
+        return total + x
+
     def step_gather(self, x):
         if not x.shape or len(x.shape) > 3:
             return None
@@ -192,7 +203,9 @@ class Grower:
         for x in state:
             alike = [y for y in grower.values if y.spec == x.spec]
             choices = [x + grower.partner(x), grower.step_update_row(x) or x, self.pick(alike)]
-            results.append(self.pick([*choices, grower.step_swap_rows(x) or x]))
+            results.append(
+                self.pick([*choices, grower.step_swap_rows(x) or x, grower.step_stencil(x)])
+            )
         return results
 
     def step_loop(self, x):

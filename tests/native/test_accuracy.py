@@ -8,7 +8,15 @@ import pytest
 from scipy import special
 
 from repertory.graph.value import ops
-from tests.native.compiling import build, compiled, kinds, on_each_cpu, run, specialized
+from tests.native.compiling import (
+    assert_same,
+    build,
+    compiled,
+    kinds,
+    on_each_cpu,
+    run,
+    specialized,
+)
 
 MAX_ULP = 4
 COUNT = 2**15
@@ -107,6 +115,15 @@ def assert_accurate(name, cpu, reference, *args):
 def test_functions_are_within_four_ulp(name, dtype, cpu):
     reference, reach = FUNCTIONS[name]
     assert_accurate(name, cpu, reference, samples(dtype, reach, COUNT))
+
+
+@on_each_cpu
+@on_each_float
+def test_exp_is_the_same_in_vectors_of_any_length(dtype, cpu):
+    x, lengths = np.linspace(-9, 9, 70, dtype=dtype), [*range(1, 10), 15, 17, 18, 20, 34, 66]
+    graph = build(lambda x: [ops.Exp(ops.Slice(x, [0], [n])) for n in lengths], x)
+    whole = native("Exp", cpu, x)
+    assert_same(run(compiled(specialized(graph), cpu), x), [whole[:n] for n in lengths])
 
 
 def power_samples(dtype, count):

@@ -9,6 +9,7 @@ from repertory.executors.native import (
     entry,
     fusion,
     layouts,
+    moves,
     nests,
     plan,
     programs,
@@ -19,17 +20,21 @@ from repertory.executors.native import (
     storage,
     updates,
 )
+from repertory.executors.native.rules import arithmetic, layout
 from tests.native.compiling import check, on_each_cpu
 from tests.native.random_graphs import random_arguments, random_function
 
 # These make small arrays take the paths of large ones: blocks, threads, partial sums and pauses.
 AS_IF_LARGE = {
     driver: {"BRIEF": 0, "SLICE": 0, "_BETWEEN_CLOCK_READS": 0, "_WORTH_WAKING_THREADS": 1}
-    | {"_WORTH_SHARING": 1, "_LONGEST_CHUNK": 1},
+    | {"_WORTH_SHARING": 1, "_LONGEST_CHUNK": 1, "_WORTH_PAUSING": 20},
     **{module: {"NOT_WORTH_COPYING": 64} for module in (entry, layouts, programs)},
     **{module: {"WORTH_SAVING": 1} for module in (fusion, updates)},
     nests: {"_PART_ELEMENTS": 64},
-    plan: {"_WORTH_KEEPING_ORDER": 1},
+    plan: {"_WORTH_KEEPING_ORDER": 1, "WORTH_JOINING": 1},
+    layout: {"WORTH_JOINING": 1, "_MOST": 0},
+    arithmetic: {"_LONG_ROW": 4, "_LONG_COLUMN": 4},
+    moves: {"_WORTH_EXCHANGING": 1},
     regions: {"_SMALL_BYTES": 64, "_LARGE_BYTES": 1024},
     replacing: {"thread_count": lambda: 3},
     sequences: {"_LONG": 2},
@@ -38,6 +43,7 @@ AS_IF_LARGE = {
         "_BLOCK_BYTES": 256,
         "_WORTH_PREFETCHING": 1,
         "_WORTH_STREAMING": 64,
+        "_LEAST_OUTBOX_BYTES": 1,
     },
     recycling: {"WORTH_RECYCLING": 64},
     storage: {"_WORTH_LODGING": 1},

@@ -281,3 +281,13 @@ def test_nan_wins_an_extreme(axes):
     x = floats(600, 203)
     x[599, 202] = x[3, 5] = np.nan
     check(lambda x: [ops.Max(x, axes), ops.Min(x, axes), ops._ArgMax(x, axes[0])], x)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((6, 5003), 1), ((70_001, 6), 0)])
+def test_a_long_search_finds_the_first_extreme(shape, axis):
+    x = floats(*shape)
+    rows = np.moveaxis(x, axis, 1)
+    rows[0, -1] = rows[1, [900, 901, 4000, -2]] = rows[2, 5] = 9
+    rows[2, [3000, -1]] = rows[3] = np.nan
+    rows[4] = -np.inf
+    check(lambda x: [ops._ArgMax(x, axis), ops._ArgMin(x, axis), ops.ArgMax(x, axis)], x)

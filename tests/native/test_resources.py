@@ -174,6 +174,7 @@ def test_the_child_of_a_fork_in_mid_compile_can_compile():
 def test_a_large_region_pauses(monkeypatch):
     monkeypatch.setattr(driver, "SLICE", 0)
     monkeypatch.setattr(driver, "BRIEF", 0)
+    monkeypatch.setattr(driver, "_WORTH_PAUSING", 0)
     graph = compiled(specialized(build(lambda x: ops.Sin(ops.Sqrt(x)), LARGE)))
     steps = program_of(graph).steps(impatient(), LARGE)
     assert [next(steps) for _ in range(3)] == [PAUSE] * 3

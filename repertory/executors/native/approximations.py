@@ -63,6 +63,16 @@ def exp_tail(r: Decimal) -> Decimal:
     return _series(Decimal(1) / 2, lambda i: r / (i + 2))
 
 
+def exp_slope(r: Decimal) -> Decimal:
+    """(exp(r) - 1) / r"""
+    return 1 + r * exp_tail(r)
+
+
+@functools.cache
+def roots_of_two(count: int) -> list[float]:
+    return [float(_CONTEXT.power(2, _CONTEXT.divide(i, count))) for i in range(count)]
+
+
 def log_tail(z: Decimal) -> Decimal:
     """(2 atanh(s) - 2s) / s**3, where z is s**2"""
     return _series(Decimal(2) / 3, lambda i: z * (2 * i + 1) / (2 * i + 3))

@@ -7,29 +7,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from repertory.executors.native.nests import make_nests
-from repertory.executors.native.steps import Compound, Move, Statement, Step
-from repertory.executors.native.target import Target
+from repertory.executors.native.steps import Compound, Move, Step
 from repertory.executors.native.views import Buffer
 
 
-def coalesce(block: list[Any], outside: Collection[Buffer], target: Target) -> None:
+def coalesce(block: list[Any], outside: Collection[Buffer]) -> None:
     """Set `Buffer.home`. The buffers in `outside` hold values before the block or after it."""
     for item in block:
         if isinstance(item, Compound):
             for inner in item.blocks:
-                coalesce(inner, {item.test, *item.results}, target)
+                coalesce(inner, {item.test, *item.results})
     uses = _Uses(block, outside)
     for position, item in enumerate(block):
         if isinstance(item, Move):
             uses.remove_move(position, item.source.home, item.target.home)
-    items, block[:] = list(block), []
-    for item in items:
-        if not isinstance(item, Move):
-            block.append(item)
-        elif item.source.home is not item.target.home:
-            source, destination = (access.view for access in item.accesses)
-            block += make_nests([Statement("Cast", [source], destination)], {item.target}, target)
+    block[:] = [i for i in block if not isinstance(i, Move) or i.source.home is not i.target.home]
 
 
 class _Uses:

@@ -14,10 +14,10 @@ from typing import Any
 
 from repertory.executors.native import pool
 from repertory.executors.native.entry import DONE, FAILED, PAUSED
-from repertory.executors.native.ir import BYTE, POINTER, Code, Index, Register, Variable
+from repertory.executors.native.ir import BYTE, LINE_BYTES, POINTER, Code, Index, Register, Variable
 from repertory.executors.native.modules import Module
 from repertory.executors.native.stages import ALIGNMENT, Stage, stages_in
-from repertory.executors.native.steps import Branch, Loop, Span, Step, cost_of
+from repertory.executors.native.steps import Branch, Exchange, Loop, Span, Step, cost_of
 from repertory.executors.native.storage import Storage
 from repertory.executors.native.views import Buffer, View
 from repertory.graph.tensors import BOOL, INT32, INT64
@@ -30,6 +30,7 @@ _BETWEEN_CLOCK_READS = 50_000
 _WORTH_WAKING_THREADS = 60_000  # For a whole program, to have two.
 _WORTH_SHARING = 8_000  # For a stage, once they are awake.
 _LONGEST_CHUNK = 50_000
+_WORTH_PAUSING = 400_000  # For each thread's part of a stage.
 
 _STACK_FRAME_BYTES = 2**15
 _RESUME_POINT, _CURSOR = 0, 1  # The frame's first words.
@@ -67,6 +68,7 @@ class Driver:
         self._fuel = Variable(code.index(_BETWEEN_CLOCK_READS))
         self._deadline = code.index(pool.NEVER) if self.is_brief else pool.now(code) + SLICE
         self._resume_points: list[tuple[str, list[Buffer]]] = []
+        self._exchanges: dict[Buffer, Exchange] = {}  # Those of the loops that are being written.
         self._write(block)
         module.define(code, export="main")
 
@@ -130,10 +132,17 @@ class Driver:
         code = self._code
         top, done = code.label(), code.label()
         code.place(top)
+        outer = self._exchanges
+        if loop.exchange:
+            self._exchanges = outer | dict.fromkeys(loop.exchange.partners, loop.exchange)
         cost = self._block(loop.blocks[0], in_loop=True)
         code.jump_if(~code.load(self._base(loop.test), BOOL), done)
         cost += self._block(loop.blocks[1], in_loop=True)
+        if loop.exchange:
+            flag = self._base(loop.exchange.flag)
+            code.store(code.load(flag, INT32) ^ 1, flag)
         self._checkpoint(cost, top, self._storage.times[loop][1])
+        self._exchanges = outer
         code.jump(top)
         code.place(done)
 
@@ -152,8 +161,13 @@ class Driver:
         return self._code.offset(self._frame, BYTE, ALIGNMENT + self._storage.offsets[buffer])
 
     def _base(self, buffer: Buffer) -> Register:
-        code, home = self._code, buffer.home
-        home = self._storage.hosts.get(home, home)
+        if (exchange := self._exchanges.get(home := buffer.home)) is None:
+            return self._memory_of(home)
+        is_exchanged: Register = self._code.load(self._base(exchange.flag), INT32).differs(0)
+        return is_exchanged.select(self._memory_of(exchange.partners[home]), self._memory_of(home))
+
+    def _memory_of(self, home: Buffer) -> Register:
+        code, home = self._code, self._storage.hosts.get(home, home)
         if home in self._arrays:
             return code.load(code.parameters[0], POINTER, self._arrays[home])
         if home.contents is not None:
@@ -192,10 +206,14 @@ class Driver:
                 code.store(self._address(access.view), context, number)
         cost = min(_LONGEST_CHUNK, stage.cost / (4 * threads))
         chunk = stage.block * max(1, int(cost / stage.cost * stage.extent / stage.block))
-        rows = (code.load(self._frame, INT64, _CURSOR), stage.extent, chunk)
+        can_pause = not self.is_brief and stage.cost > _WORTH_PAUSING * threads
+        portion = stage.block * -(-stage.extent // (stage.block * (1 if can_pause else threads)))
+        rows = (code.load(self._frame, INT64, _CURSOR), stage.extent, chunk, portion)
         job = (code.address_of(function), context, self._scratch, stage.scratch)
-        reached = pool.share(code, *job, *rows, self._deadline, threads)
-        if not self.is_brief:
+        reached = pool.share(
+            code, *job, *rows, self._deadline if can_pause else pool.NEVER, threads
+        )
+        if can_pause:
             with code.when(reached < stage.extent):
                 code.store(reached, self._frame, _CURSOR)
                 self._pause(again, self._storage.alive_across(*self._storage.times[stage]))
@@ -230,16 +248,23 @@ def _define_stage(module: Module, stage: Stage) -> str:
     slowest, streams = stage.streams()
     with code.loop(begin, end, stage.block) as first:
         last = (first + stage.block).at_most(end)
-        number = 0
+        number, outgoing = 0, []
+        places = stage.private | stage.outboxes
         for step in stage.steps:
             breathe()
             pointers = []
             for view in (access.view for access in step.accesses):
                 number += 1
-                if (home := view.buffer.home) in stage.private:
-                    start = code.offset(scratch, BYTE, stage.private[home])
+                if (home := view.buffer.home) in places:
+                    start = code.offset(scratch, BYTE, places[home])
                     before = first * (home.size // stage.extent)
                     pointers.append(code.offset(start, view.dtype, view.offset - before))
+                    if home in stage.outboxes:
+                        given = code.load(context, POINTER, number)
+                        destination = code.offset(given, view.dtype, before - view.offset)
+                        size = (last - first) * (home.nbytes // stage.extent)
+                        code.prefetch(code.offset(destination, BYTE, size))  # Its last part line.
+                        outgoing.append((destination, start, size))
                 else:
                     pointers.append(code.load(context, POINTER, number))
             ratio, rates = stage.ratio(step), []
@@ -248,9 +273,25 @@ def _define_stage(module: Module, stage: Stage) -> str:
                 start = code.load(context, POINTER, access + 1)
                 pointers.append(code.offset(start, BYTE, (last if is_next else first) * row_bytes))
                 rates.append(row_bytes / ratio)
-            name = _define_step(module, step, stage.block * ratio, rates, stage.streamed)
+            name = _define_step(
+                module, step, stage.block * ratio, rates, stage.streamed - stage.outboxes.keys()
+            )
             rest = [first * ratio, last * ratio, scratch, code.load(context, POINTER)]
             code.call(name, [*pointers, *rest])
+        for each in outgoing:
+            _stream_out(code, *each)
     if stage.streamed:
         code.emit("fence seq_cst")
     return module.define(code)
+
+
+def _stream_out(code: Code, destination: Register, source: Register, size: Register) -> None:
+    """Copy bytes. The whole lines among them go past the cache."""
+    head = (-destination.convert(INT64) & (LINE_BYTES - 1)).at_most(size)
+    tail = size - ((size - head) & (LINE_BYTES - 1))
+    code.copy(destination, source, head)
+    with code.loop(head, tail, LINE_BYTES) as at:
+        code.stream(
+            code.load(source, BYTE, at, lanes=LINE_BYTES), code.offset(destination, BYTE, at)
+        )
+    code.copy(code.offset(destination, BYTE, tail), code.offset(source, BYTE, tail), size - tail)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 POINTER = np.dtype("V8")
 BYTE = np.dtype("uint8")
+LINE_BYTES = 64  # Of the cache.
 
 Operand: TypeAlias = Any  # A `Register`, or a Python number that takes the other operand's type.
 Index: TypeAlias = Any  # An int64 `Register` or a Python int.

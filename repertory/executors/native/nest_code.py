@@ -7,14 +7,13 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from repertory.executors.native import tiles
-from repertory.executors.native.ir import BYTE, Code, Index, Register, Variable
+from repertory.executors.native.ir import BYTE, LINE_BYTES, Code, Index, Register, Variable
 from repertory.executors.native.primitives import PRIMITIVES, cast
 from repertory.executors.native.steps import Statement
 from repertory.executors.native.totals import Total
 from repertory.executors.native.views import View
 from repertory.graph.tensors import BOOL
 
-_LINE_BYTES = 64
 _MAX_PREFETCH_RATE = 8
 
 
@@ -120,7 +119,7 @@ class NestWriter:
 
         for cursor, rate in self._streams:
             start, size = cursor.get(), round(rate * math.prod(place.tile))
-            for line in range(0, size, _LINE_BYTES):
+            for line in range(0, size, LINE_BYTES):
                 self._code.prefetch(self._code.offset(start, BYTE, line))
             cursor.set(self._code.offset(start, BYTE, size))
         for statement in self._statements:
@@ -137,21 +136,11 @@ class NestWriter:
                 self._store(view, value, place)
 
     def _store(self, view: View, value: Register, place: _Place) -> None:
-        number, offsets = self._numbers[view], self._offsets(view, place.tile)
-        steps = [axis.strides[number] * axis.tile for axis in self._axes if axis.tile < axis.size]
-        line = _LINE_BYTES // view.dtype.itemsize
-        is_aligned = not view.shifts and all(
-            n % line == 0 for n in (view.offset, value.lanes, *steps)
-        )
-        if (
-            view in self.streamed
-            and is_aligned
-            and offsets == [*range(value.lanes)]
-            and view.dtype != BOOL
-        ):
-            self._code.stream(value, place.pointers[number])
+        pointer = place.pointers[self._numbers[view]]
+        if view in self.streamed and value.lanes * view.dtype.itemsize % LINE_BYTES == 0:
+            self._code.stream(value, pointer)
         else:
-            tiles.store_tile(value, place.pointers[number], offsets)
+            tiles.store_tile(value, pointer, self._offsets(view, place.tile))
 
     def _load(self, view: View, place: _Place) -> Register:
         if view.is_number:

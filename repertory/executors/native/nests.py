@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
-from repertory.executors.native.ir import Code
+from repertory.executors.native.ir import LINE_BYTES, Code
 from repertory.executors.native.nest_code import Axis, NestWriter
 from repertory.executors.native.primitives import PRIMITIVES
 from repertory.executors.native.steps import Access, Span, Statement, Step
 from repertory.executors.native.target import Target
 from repertory.executors.native.views import Buffer, View, merge_axes, whole
+from repertory.graph.tensors import BOOL
 
 _REGISTERS_PER_TILE = 4  # Independent chains, which hide each instruction's latency.
 _PART_ELEMENTS = 2**15
@@ -121,6 +122,8 @@ class Nest(Step):
             if _collides(outer[-1], inner):
                 (down, patch_rows), (along, inner) = _split(outer.pop()), _split(inner)
                 outer += [down, along, patch_rows]
+        elif 2 * len(far_apart) > len(inner.strides):  # Each lane is moved apart anyway.
+            columns = min(inner.size, lanes, 8)
         elif inner.size % width and inner.size < 8 * width and self._branches():
             # Across a branch, LLVM breaks up a vector of odd length that fills several registers.
             columns = min(inner.size, lanes)
@@ -180,6 +183,16 @@ class Nest(Step):
                 traffic += 3 * self.size / math.prod(n for n in view.shape[-1:] if view.strides[-1])
         return traffic
 
+    def can_stream(self, view: View) -> bool:
+        number = len(self.sources) + self.targets.index(view)
+        *outer, inner = self.axes
+        counts = [view.offset, inner.tile, *(axis.strides[number] for axis in outer)]
+        is_aligned = not view.shifts and all(
+            n * view.dtype.itemsize % LINE_BYTES == 0 for n in counts
+        )
+        is_plain = inner.strides[number] == 1 and all(axis.tile == 1 for axis in outer)
+        return is_aligned and is_plain and view.dtype != BOOL
+
     def may_overwrite(self, source: Buffer, target: Buffer) -> bool:
         views = [a.view for a in self.accesses if a.view.buffer in (source, target)]
         is_shift = any(buffer is source for a in self.accesses for buffer, _ in a.view.shifts)
@@ -192,7 +205,11 @@ class Nest(Step):
             axes[self.split] = axis._replace(tile=math.gcd(1 << axis.tile.bit_length() - 1, block))
         views = [access.view for access in self.accesses]
         writer = NestWriter(code, self.statements, views, len(self.sources), axes, span.fault)
-        writer.streamed = {view for view in self.targets if view.buffer.home in span.streamed}
+        writer.streamed = {
+            view
+            for view in self.targets
+            if view.buffer.home in span.streamed and self.can_stream(view)
+        }
         for pointer, row_bytes in span.upcoming:
             writer.prefetch(pointer, row_bytes * self.extent / self.size)
         if not self.part:

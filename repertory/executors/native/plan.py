@@ -15,7 +15,7 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError, UnimplementedError
 from repertory.executors.native.primitives import PRIMITIVES
-from repertory.executors.native.steps import Item, Move, Statement
+from repertory.executors.native.steps import Item, Join, Move, Statement
 from repertory.executors.native.target import Target
 from repertory.executors.native.views import Buffer, View, whole
 from repertory.graph.graph import Edge, Graph, Node
@@ -36,6 +36,7 @@ HALF = np.dtype("float16")
 DTYPES = INTEGER | COMPLEX | {BOOL, HALF, FLOAT32, FLOAT64}
 _DIFFERENT_IN_FLOAT32 = {"Bitcast", "FloorDiv", "TruncateDiv"}
 _WORTH_KEEPING_ORDER = 2**14  # Elements.
+WORTH_JOINING = 2**15  # Bytes. Smaller pieces are simply copied.
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
@@ -79,6 +80,16 @@ def require_known(view: View) -> Array:
     return array
 
 
+def fitted(view: View, shape: Sequence[int]) -> View:
+    """It broadcasts, and may have further leading axes of size 1."""
+    sizes = zip(view.shape[::-1], (*shape[::-1], *[1] * len(view.shape)), strict=False)
+    if any(mine not in (1, theirs) for mine, theirs in sizes):
+        raise UnsupportedError
+    while len(view.shape) > len(shape):
+        view = view.without(0)
+    return view.broadcast(shape)
+
+
 class Plan:
     def __init__(self, target: Target, threads: int) -> None:
         self.target = target
@@ -94,6 +105,10 @@ class Plan:
         outer, self.items = self.items, []
         yield self.items
         self.items = outer
+
+    def has_made(self, buffer: Buffer) -> bool:
+        """Whether it is a temporary of this block, and so may be updated in place."""
+        return any(buffer in item.writes() for item in reversed(self.items))
 
     def new(self, dtype: DType, shape: Sequence[int]) -> View:
         return whole(Buffer(dtype, math.prod(shape)), shape)
@@ -143,26 +158,36 @@ class Plan:
         return total
 
     def write(self, target: View, source: View) -> None:
-        """The source broadcasts, and may have further leading axes of size 1."""
-        sizes = zip(
-            source.shape[::-1], (*target.shape[::-1], *[1] * len(source.shape)), strict=False
-        )
-        if any(mine not in (1, theirs) for mine, theirs in sizes):
-            raise UnsupportedError
-        while len(source.shape) > len(target.shape):
-            source = source.without(0)
-        self.add(Statement("Cast", [source.broadcast(target.shape)], target))
+        self.add(Statement("Cast", [fitted(source, target.shape)], target))
+
+    def join(self, shape: Sequence[int], pieces: Sequence[tuple[Sequence[int], View]]) -> View:
+        """Each piece comes with its corner. They have one dtype, and cover the shape exactly."""
+        join = Join(self.new(pieces[0][1].dtype, shape), [p for p in pieces if p[1].size])
+        self.items += [join] if join.target.buffer.nbytes >= WORTH_JOINING else join.copies()
+        return join.target
+
+    def concatenate(self, pieces: Sequence[View], axis: int) -> View:
+        shape, placed = list(pieces[0].shape), []
+        corner = [0] * len(shape)
+        for piece in pieces:
+            placed.append((tuple(corner), piece))
+            corner[axis] += piece.shape[axis]
+        shape[axis] = corner[axis]
+        return self.join(shape, placed)
+
+    def overlay(self, background: View, corner: Sequence[int], x: View) -> View:
+        """A copy of the background, with `x` in place of one box of it."""
+        pieces = []
+        for axis, (first, count) in enumerate(zip(corner, x.shape, strict=True)):
+            for start, end in (0, first), (first + count, background.shape[axis]):
+                at = [*corner[:axis], start, *[0] * (len(corner) - axis - 1)]
+                shape = [*x.shape[:axis], end - start, *background.shape[axis + 1 :]]
+                pieces.append((at, background.box(at, shape)))
+        return self.join(background.shape, [*pieces, (list(corner), x)])
 
     def pad(self, x: View, paddings: Sequence[Sequence[int]], fill: View) -> View:
         sizes = [size + sum(pair) for size, pair in zip(x.shape, paddings, strict=True)]
-        inner = result = self.new(x.dtype, sizes)
-        for axis, (before, after) in enumerate(paddings):
-            for start, count in (0, before), (before + x.shape[axis], after):
-                if count:
-                    self.write(inner.slice(axis, start, count), fill)
-            inner = inner.slice(axis, before, x.shape[axis])
-        self.write(inner, x)
-        return result
+        return self.overlay(fitted(fill, sizes), [before for before, _ in paddings], x)
 
     def _in_c_order(self, view: View) -> View:
         copy = self.new(view.dtype, view.shape)

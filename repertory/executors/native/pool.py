@@ -1,7 +1,8 @@
 """Threads that help whoever is running a large stage. They are native, and never take the GIL.
 
-There is one job at a time; a caller that finds the pool busy works alone. Threads take chunks from
-a counter, so one that is late or absent costs nothing. A helper starts when first wanted, spins
+There is one job at a time; a caller that finds the pool busy works alone. Each thread takes chunks
+from its own portion of the rows, which its cache may still hold from the last job, and then from
+the others', so one that is late or absent costs nothing. A helper starts when first wanted, spins
 briefly after each job, then sleeps, and ends when it has slept for a second.
 """
 
@@ -19,10 +20,11 @@ from repertory.executors.native.jit import Library
 from repertory.executors.native.modules import Module
 from repertory.executors.native.support import Word, call_api, permanent_memory
 from repertory.executors.native.target import MAX_THREADS, find_target
-from repertory.graph.tensors import INT32, INT64
+from repertory.graph.tensors import BOOL, INT32, INT64
 
 NEVER = 2**63 - 1
 _SPIN_NANOSECONDS = 150_000
+_TURN_NANOSECONDS = 300_000  # Then a helper offers its processor, which an event loop may want.
 _LINGER_MICROSECONDS = 1_000_000
 
 # The pool's words. Those that different threads write have a cache line each.
@@ -32,8 +34,10 @@ _OPEN = 1 << 32  # Added to the count of helpers inside while they may still joi
 _ABSENT, _AWAKE, _ASLEEP = range(3)  # A helper's first word. Its second is the lock it sleeps on.
 _THREAD_ID, _AVOIDED = 2, 3  # Its next: 0 while absent, and 1 + the processor that it keeps off.
 _MASK_WORDS = 16
-# A job's words, which are the parameters of `share`.
-_FUNCTION, _CONTEXT, _SCRATCH, _SCRATCH_BYTES, _NEXT, _END, _CHUNK, _DEADLINE, _THREADS = range(9)
+# A job's words are the parameters of `share`, and then a line for each portion, with its next row.
+_FUNCTION, _CONTEXT, _SCRATCH, _SCRATCH_BYTES = range(4)
+_FIRST, _END, _CHUNK, _PORTION, _DEADLINE, _THREADS, _PARAMETERS = range(4, 11)
+_CURSORS = 16
 
 
 def now(code: Code) -> Any:
@@ -46,8 +50,9 @@ def now(code: Code) -> Any:
 def share(code: Code, *job: Index) -> Any:
     """Call `function(context, scratch, begin, end)` on chunks of rows, until done or out of time.
 
-    `job` is: function, context, scratch, its bytes a thread, first row, end, rows a chunk, deadline
-    and threads. This gives the first row that was not done.
+    `job` is: function, context, scratch, its bytes a thread, first row, end, rows a chunk, rows a
+    portion, deadline and threads. This gives the first row that was not done. There may be as many
+    portions as threads, but only one if there is a deadline.
     """
     return code.call(
         _pool().addresses["share"], [code.index(word).convert(INT64) for word in job], INT64
@@ -86,20 +91,37 @@ def _pool() -> _Pool:
 
 
 def _define_work(module: Module) -> str:
-    code = Code(module, [POINTER, INT64])
-    job, thread = code.parameters
+    """It gives whether it stopped only because the time `until` had passed."""
+    code = Code(module, [POINTER, INT64, INT64], BOOL)
+    job, thread, until = code.parameters
     function, context, scratch = (
         code.load(job, POINTER, i) for i in (_FUNCTION, _CONTEXT, _SCRATCH)
     )
-    end, chunk, deadline = (code.load(job, INT64, i) for i in (_END, _CHUNK, _DEADLINE))
+    first, end, chunk, rows, deadline = (code.load(job, INT64, i) for i in range(_FIRST, _THREADS))
     scratch = code.offset(scratch, BYTE, code.load(job, INT64, _SCRATCH_BYTES) * thread)
-    with code.repeat() as done:
-        begin = Word(code, job, _NEXT).update("add", chunk)
-        code.jump_if(begin >= end, done)
-        code.call(function, [context, scratch, begin, (begin + chunk).at_most(end)])
-        with code.when(deadline.differs(NEVER)):
-            code.jump_if(now(code) > deadline, done)
+    portions = _count_portions(code, job)
+    with code.loop(thread, thread + portions) as turn, code.repeat() as done:
+        portion = turn % portions
+        cursor, limit = _cursor(code, job, portion), (first + (portion + 1) * rows).at_most(end)
+        code.jump_if(cursor.get() >= limit, done)  # Looking leaves the line in its owner's cache.
+        begin = cursor.update("add", chunk)
+        code.jump_if(begin >= limit, done)
+        code.call(function, [context, scratch, begin, (begin + chunk).at_most(limit)])
+        with code.when(deadline.at_most(until).differs(NEVER)):
+            code.jump_if((moment := now(code)) > deadline, done)
+            with code.when(moment > until):
+                code.leave(True)
+    code.leave(False)
     return module.define(code)
+
+
+def _count_portions(code: Code, job: Register) -> Any:
+    first, end, rows = (code.load(job, INT64, i) for i in (_FIRST, _END, _PORTION))
+    return (end - first + rows - 1) / rows
+
+
+def _cursor(code: Code, job: Register, portion: Register) -> Word:
+    return Word(code, job, portion * 8 + _CURSORS)
 
 
 def _relax(code: Code, turns: Variable) -> None:
@@ -126,10 +148,13 @@ def _define_helper(module: Module, state: int, work: str) -> str:
             code.jump_if(count < _OPEN, finished)
             with code.when(inside.replace(count, count + 1)):
                 job = Word(code, state, _JOB).get().convert(POINTER)
+                has_more = Variable(code.constant(False, BOOL))
                 with code.when(thread < code.load(job, INT64, _THREADS)):
-                    code.call(work, [job, thread])
+                    until = now(code) + _TURN_NANOSECONDS
+                    has_more.set(code.call(work, [job, thread, until], BOOL))
                 inside.update("sub", 1)
-                code.jump(finished)
+                code.jump_if(~has_more.get(), finished)
+                code.call("sched_yield", [], INT32)  # From outside, so that nobody waits for us.
         tired = now(code) + _SPIN_NANOSECONDS
         with code.repeat() as wanted:
             code.jump_if(serial.get().differs(seen), wanted)
@@ -158,11 +183,14 @@ def _sleep(code: Code, state: int, thread: Register) -> None:
 
 
 def _define_share(module: Module, state: int, work: str, helper: str) -> None:
-    code = Code(module, [INT64] * 9, INT64)
-    job = code.allocate("[9 x i64]")
+    code = Code(module, [INT64] * _PARAMETERS, INT64)
+    job = code.allocate(f"[{_CURSORS + 8 * MAX_THREADS} x i64]")
     for number, word in enumerate(code.parameters):
         code.store(word, job, number)
-    threads, end = code.parameters[_THREADS], code.parameters[_END]
+    first, end, rows, threads = (code.parameters[i] for i in (_FIRST, _END, _PORTION, _THREADS))
+    portions = _count_portions(code, job)
+    with code.loop(0, portions) as portion:
+        code.store(first + portion * rows, job, portion * 8 + _CURSORS)
     owned, inside = Word(code, state, _OWNED), Word(code, state, _INSIDE)
     finished = code.label()
     with code.when(threads > 1), code.when(owned.replace(0, 1)):
@@ -175,7 +203,9 @@ def _define_share(module: Module, state: int, work: str, helper: str) -> None:
                 _keep_apart(code, state, thread)
             _wake(code, state, thread)
             _start(code, state, thread, helper)
-        code.call(work, [job, 0])
+        with code.repeat() as done:
+            code.jump_if(~code.call(work, [job, 0, now(code) + _TURN_NANOSECONDS], BOOL), done)
+            code.call("sched_yield", [], INT32)
         inside.update("sub", _OPEN)
         turns = Variable(code.index(0))
         with code.repeat() as alone:
@@ -183,9 +213,9 @@ def _define_share(module: Module, state: int, work: str, helper: str) -> None:
             _relax(code, turns)
         owned.set(0)
         code.jump(finished)
-    code.call(work, [job, 0])
+    code.call(work, [job, 0, NEVER], BOOL)
     code.place(finished)
-    code.leave(code.load(job, INT64, _NEXT).at_most(end))
+    code.leave(_cursor(code, job, portions - 1).get().at_most(end))
     module.define(code, export="share")
 
 

@@ -20,6 +20,7 @@ from repertory.executors.native.entry import Description
 from repertory.executors.native.fusion import fuse
 from repertory.executors.native.layouts import NOT_WORTH_COPYING, Layout, is_awkward
 from repertory.executors.native.modules import Module
+from repertory.executors.native.moves import carry_out_moves
 from repertory.executors.native.plan import Plan, UnsupportedError
 from repertory.executors.native.stages import form_stages
 from repertory.executors.native.steps import Move
@@ -108,7 +109,8 @@ def write_program(
     buffers = [view.buffer for view in outputs]
     read_before_updates(plan.items)
     fuse(plan.items, set(buffers), target)
-    coalesce(plan.items, buffers, target)
+    coalesce(plan.items, buffers)
+    carry_out_moves(plan, plan.items)
     form_stages(plan.items, buffers, threads)
     module = Module(target)
     driver = Driver(module, plan.items, [view.buffer for view in inputs], buffers, threads)

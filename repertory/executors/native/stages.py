@@ -15,10 +15,11 @@ from repertory.executors.native.views import Buffer
 
 ALIGNMENT = 64
 _WORTH_CHAINING = 2**15  # Bytes that a step touches.
-_BLOCK_BYTES = 2**15
+_BLOCK_BYTES = 2**14
 _MAX_BLOCK_BYTES = 2**20
 _WORTH_PREFETCHING = 2**20
 _WORTH_STREAMING = 12 * 2**20
+_LEAST_OUTBOX_BYTES = 2**11
 _MAX_STEPS = 64
 _MAX_GRAIN_COST = 500_000  # Nanoseconds. A run cannot pause within a grain.
 _UNEVENNESS = 1.1  # What staying in the cache is worth, against leaving threads idle.
@@ -42,6 +43,7 @@ class Stage(Item):
         self.block = self.extent
         self.private: dict[Buffer, int] = {}  # Each one's offset in the thread's scratch memory.
         self.streamed: set[Buffer] = set()  # Results so large that they would only flush the cache.
+        self.outboxes: dict[Buffer, int] = {}  # As `private`, for those streamed from a copy.
         self.scratch = aligned(max(step.scratch for step in steps))
 
     def ratio(self, step: Step) -> int:
@@ -71,8 +73,10 @@ class Stage(Item):
 
         Each has its number, and whether the block to prefetch is the next one.
         """
-        slowest = max(self.steps, key=lambda step: step.arithmetic)
-        if slowest.arithmetic < slowest.cost / 2 or self.row_bytes() * self.block > _BLOCK_BYTES:
+        # Memory is idle while a step works in the cache, but not while one streams a result.
+        idle = [s for s in self.steps if self.streamed.isdisjoint(b.home for b in s.writes())]
+        slowest = max(idle or self.steps, key=lambda step: step.arithmetic)
+        if not slowest.arithmetic or self.row_bytes() * self.block > 2 * _BLOCK_BYTES:
             return slowest, []
         before = sum(len(step.accesses) for step in self.steps[: self.steps.index(slowest)])
         first_uses = {a.view.buffer.home: n for n, a in reversed([*enumerate(self.accesses)])}
@@ -95,13 +99,26 @@ class Stage(Item):
             block *= 2
         self.block = min(block, self.extent)
         self._place(private)
+        for step in self.steps:
+            for access in step.accesses:
+                home = access.view.buffer.home
+                if home in self.streamed and access.by_rows and not step.can_stream(access.view):
+                    self._add_outbox(home)
+
+    def _add_outbox(self, home: Buffer) -> None:
+        if _LEAST_OUTBOX_BYTES <= (size := self._block_bytes(home)) <= _MAX_BLOCK_BYTES // 4:
+            self.outboxes[home] = self.scratch
+            self.scratch += size
+
+    def _block_bytes(self, home: Buffer) -> int:
+        return aligned(home.nbytes // self.extent * self.block)
 
     def _place(self, private: Collection[Buffer]) -> None:
         last_use = {b.home: step for step in self.steps for b in step.buffers()}
         vacant: dict[int, list[int]] = {}
         for step in self.steps:
             sizes = {
-                home: aligned(home.nbytes // self.extent * self.block)
+                home: self._block_bytes(home)
                 for home in (buffer.home for buffer in step.buffers())
                 if home in private
             }

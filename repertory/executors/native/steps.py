@@ -66,6 +66,10 @@ class Step(Item):
     def emit(self, code: Code, span: Span) -> None:
         raise NotImplementedError
 
+    def can_stream(self, view: View) -> bool:
+        """Whether it can write this straight past the cache, which takes whole lines."""
+        return False
+
     def may_overwrite(self, source: Buffer, target: Buffer) -> bool:
         """Whether a buffer that it reads and one that it writes may be the same memory."""
         return False
@@ -91,6 +95,18 @@ class Statement(Item):
         changed = Statement(self.primitive, operands, target, reduces=self.reduces)
         changed.may_fail = self.may_fail
         return changed
+
+
+class Join(Item):
+    """Fill a whole buffer with pieces, each given with its corner. Fusion may find no need to."""
+
+    def __init__(self, target: View, pieces: Sequence[tuple[Sequence[int], View]]) -> None:
+        self.target = target
+        self.pieces = pieces
+        self.accesses = [*(Access(piece) for _, piece in pieces), Access(target, writes=True)]
+
+    def copies(self) -> list[Statement]:
+        return [Statement("Cast", [x], self.target.box(at, x.shape)) for at, x in self.pieces]
 
 
 class Move(Item):
@@ -127,10 +143,18 @@ class Compound(Item):
         return (buffer for block in self.blocks for item in block for buffer in item.writes())
 
 
+class Exchange(NamedTuple):
+    """On every second trip, the int32 `flag` is 1 and partners have each other's memory."""
+
+    flag: Buffer
+    partners: dict[Buffer, Buffer]
+
+
 class Loop(Compound):
     """Run the first block, stop unless `test` is true, run the second, and repeat."""
 
     trips: int | None = None  # At most.
+    exchange: Exchange | None = None
 
 
 class Branch(Compound):

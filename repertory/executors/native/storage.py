@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
-import heapq
 from collections.abc import Collection, Sequence
 from typing import Any
+
+import numpy as np
 
 from repertory.executors.native.stages import aligned
 from repertory.executors.native.steps import Compound, Loop
@@ -45,6 +45,10 @@ class Storage:
 
     def _trace(self, block: Sequence[Any], loop: Loop | None) -> None:
         for item in block:
+            exchanged = (
+                [*item.exchange.partners] if isinstance(item, Loop) and item.exchange else []
+            )
+            self._use(exchanged, loop)  # Either's memory may hold the state at any time.
             self._clock += 1
             start = self._clock
             if isinstance(item, Compound):
@@ -83,21 +87,15 @@ class Storage:
         return hosts
 
     def _pack(self, buffers: list[Buffer]) -> int:
-        """First fit, in order of birth."""
-        taken: list[tuple[int, int]] = []
-        endings: list[tuple[int, tuple[int, int]]] = []
-        total = 0
-        for buffer in buffers:
-            born, last = self._lives[buffer]
-            while endings and endings[0][0] < born:
-                taken.remove(heapq.heappop(endings)[1])
-            offset, size = 0, aligned(buffer.nbytes)
-            for start, end in taken:
-                if offset + size <= start:
-                    break
-                offset = end
-            bisect.insort(taken, (offset, offset + size))
-            heapq.heappush(endings, (last, (offset, offset + size)))
+        """Largest first, each in the lowest gap among the buffers that are alive with it."""
+        placed = np.zeros((4, len(buffers)), np.int64)
+        for count, buffer in enumerate(sorted(buffers, key=lambda buffer: -buffer.nbytes)):
+            (born, last), size = self._lives[buffer], aligned(buffer.nbytes)
+            births, deaths, starts, ends = placed[:, :count]
+            rivals = np.flatnonzero((births <= last) & (deaths >= born))
+            rivals = rivals[starts[rivals].argsort()]
+            gaps = np.maximum.accumulate(np.append(0, ends[rivals]))
+            offset = int(gaps[np.append(gaps[:-1] + size <= starts[rivals], True).argmax()])
             self.offsets[buffer] = offset
-            total = max(total, offset + size)
-        return total
+            placed[:, count] = born, last, offset, offset + size
+        return int(placed[3].max(initial=0))

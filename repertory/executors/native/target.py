@@ -40,6 +40,7 @@ def find_target(cpu: str | None = None) -> Target:
     """This machine's processor, or one of the x86 baselines by LLVM's name."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     triple = llvm.get_process_triple()
     if cpu is None:
         cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()

@@ -99,8 +99,8 @@ def _power_of_two(biased: Register, dtype: DType) -> Any:
 
 def _scale(x: Register, biased: Register, n: Register | None = None) -> Any:
     """x * 2**n. It may take two steps, as 2**n itself may be out of range."""
-    if n is not None and _scales_at_once(x):
-        return _scale_at_once(x, n)
+    if n is not None and _has_avx512(x) and x.lanes > 1:
+        return _by_registers(_scale_register, x, n)
     bias = _FORMATS[x.dtype].bias
     both = biased + bias
     half = both.convert(np.dtype(f"u{x.dtype.itemsize}")) >> 1
@@ -118,29 +118,54 @@ def _exp_near_zero(r: Register) -> Any:
     return r.multiply_add(r.multiply_add(_exp_tail(r), 1), 1)
 
 
-def _scales_at_once(x: Register) -> bool:
-    return x.code.target.vector_bytes == 64 and x.lanes > 1
+def _has_avx512(x: Register) -> bool:
+    return x.code.target.vector_bytes == 64
 
 
-def _scale_at_once(x: Register, n: Register) -> Register:
-    """x * 2**n, by an instruction of AVX-512."""
-    code, lanes = x.code, 64 // x.dtype.itemsize
-    name = f"llvm.x86.avx512.mask.scalef.{by_width(x, 'ps', 'pd')}.512"
-    options = [code.constant(-1, np.dtype(f"i{lanes // 8}")), code.constant(4, INT32)]
+def _by_registers(instruction: Callable[..., Register], *operands: Register) -> Register:
+    """Apply what takes whole registers of AVX-512 to vectors of any length."""
+    count, lanes = operands[0].lanes, 64 // operands[0].dtype.itemsize
     parts = []
-    for start in range(0, x.lanes, lanes):
-        picks = [lane if lane < x.lanes else start for lane in range(start, start + lanes)]
-        operands = [x.shuffle(picks), n.shuffle(picks), code.constant(0, x.dtype, lanes), *options]
-        parts.append(code.call(name, operands, x.dtype, lanes))
-    return concatenate(parts).shuffle(range(x.lanes))
+    for start in range(0, count, lanes):
+        picks = [lane if lane < count else start for lane in range(start, start + lanes)]
+        parts.append(instruction(*(operand.shuffle(picks) for operand in operands)))
+    return concatenate(parts).shuffle(range(count))
+
+
+def _scale_register(x: Register, n: Register) -> Any:
+    """x * 2**floor(n)"""
+    code, name = x.code, f"llvm.x86.avx512.mask.scalef.{by_width(x, 'ps', 'pd')}.512"
+    options = [code.constant(-1, np.dtype(f"i{x.lanes // 8}")), code.constant(4, INT32)]
+    return code.call(name, [x, n, x.like(0), *options], x.dtype, x.lanes)
+
+
+def _look_up_root(x: Register) -> Any:
+    """2**(i / count), where i is in the low bits, and two registers hold `count` numbers."""
+    code, roots = x.code, exact.roots_of_two(2 * x.lanes)
+    low, high = code.vector(roots[: x.lanes], x.dtype), code.vector(roots[x.lanes :], x.dtype)
+    # LLVM miscompiles its own intrinsic for this when only two lanes of the result are used.
+    text = f'asm "vpermi2{by_width(x, "ps", "pd")} $3, $2, $0", "=v,0,v,v"({x}, {low}, {high})'
+    return code.assign(f"call {x.type} {text} nounwind memory(none)", x.dtype, x.lanes)
+
+
+def _exp_by_table(x: Register) -> Register:
+    """Here n is a multiple of 1 / count, which leaves so little that a few terms are enough."""
+    form, count = _FORMATS[x.dtype], 128 // x.dtype.itemsize
+    shifted = x.multiply_add(1 / math.log(2), form.rounder / count)
+    n, r = shifted - form.rounder / count, x
+    for piece in split(exact.LN2, form.digits, form.digits):
+        r = n.multiply_add(-piece, r)
+    root, reach = _by_registers(_look_up_root, shifted), _HALF_LN2 / count
+    slope = polynomial(r, fit(exact.exp_slope, -reach, reach, by_width(x, 3, 6)))
+    return _by_registers(_scale_register, (root * r).multiply_add(slope, root), n)
 
 
 def _exp_up_to_overflow(x: Register) -> Any:
     vanishes = x < _FORMATS[x.dtype].underflow  # Underflowing is very slow on some processors.
+    if _has_avx512(x):
+        return vanishes.select(0, _exp_by_table(x))
     n, biased, r = _reduce_by_ln2(x)
     near_one = _exp_near_zero(n.multiply_add(-_ln2(x)[1], r))
-    if _scales_at_once(x):
-        return vanishes.select(0, _scale_at_once(near_one, n))
     return _scale(vanishes.select(0, near_one), vanishes.select(0, biased))
 
 

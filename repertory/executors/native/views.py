@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -107,6 +108,9 @@ class View(NamedTuple):
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
         return self.restrided(shape, strides, start * self.strides[axis])
+
+    def box(self, corner: Sequence[int], shape: Sequence[int]) -> View:
+        return self.restrided(shape, self.strides, sum(map(operator.mul, corner, self.strides)))
 
     def without(self, axis: int) -> View:
         """The view at position 0 of this axis."""

@@ -21,10 +21,11 @@ from repertory.executors.native.sequences import Scan
 from repertory.executors.native.views import View
 from repertory.graph.graph import Node
 from repertory.graph.op import OPS
-from repertory.graph.tensors import BOOL, COMPLEX, INT32
+from repertory.graph.tensors import BOOL, COMPLEX, INT32, INT64
 from repertory.kernels.reductions import reduction_axes, single_axis
 
-_MAX_SEARCHED = 2**16
+_LONG_ROW = 2**11
+_LONG_COLUMN = 2**16
 _COMBINERS = {
     "Sum": "AddV2",
     "Mean": "AddV2",
@@ -102,15 +103,47 @@ def _reduce(plan: Plan, node: Node, x: View, indices: View) -> View:
 def _position_of_extreme(plan: Plan, node: Node, x: View, dimension: View) -> View:
     op: Any = node.op
     axis = single_axis(require_known(dimension), len(x.shape))
-    if (count := x.shape[axis]) > _MAX_SEARCHED:
-        raise UnsupportedError
+    is_long = x.shape[axis] > (_LONG_ROW if x.strides[axis] == 1 else _LONG_COLUMN)
+    first = (_search_by_blocks if is_long else _search)(plan, op, x, axis)
+    return plan.compute("Cast", plan.reshape(first, shape_of(node)), dtype=node.specs[0].dtype)
+
+
+def _with_extreme(plan: Plan, op: Any, x: View, axis: int) -> tuple[View, View]:
+    """The elements as they are compared, and the best of them."""
     if op.skips_nan:
         worst = -math.inf if op.is_max else math.inf
         x = plan.compute("SelectV2", plan.compute("IsNan", x, dtype=BOOL), worst, x)
-    best = plan.reduce("Maximum" if op.is_max else "Minimum", x, [axis])
+    return x, plan.reduce("Maximum" if op.is_max else "Minimum", x, [axis])
+
+
+def _search(plan: Plan, op: Any, x: View, axis: int) -> View:
+    """The result keeps the axis, with size 1."""
+    (x, best), count = _with_extreme(plan, op, x, axis), x.shape[axis]
     is_best = plan.compute("Equal", x, best, dtype=BOOL)
     is_best = plan.compute("LogicalOr", is_best, plan.compute("IsNan", x, dtype=BOOL))
     positions = np.arange(count).reshape(-1, *[1] * (len(x.shape) - axis - 1))
     candidates = plan.compute("SelectV2", is_best, plan.constant(positions, INT32), count)
-    first = plan.reshape(plan.reduce("Minimum", candidates, [axis]), shape_of(node))
-    return plan.compute("Cast", first, dtype=node.specs[0].dtype)
+    return plan.reduce("Minimum", candidates, [axis])
+
+
+def _search_by_blocks(plan: Plan, op: Any, x: View, axis: int) -> View:
+    """One pass finds each block's best, and only the winning block is read again."""
+    count, stride = x.shape[axis], x.strides[axis]
+    length = min(count, 4 << count.bit_length() // 2)
+
+    def best_of_blocks(start: int, number: int) -> View:
+        shape = (*x.shape[:axis], number, length, *x.shape[axis + 1 :])
+        strides = (*x.strides[:axis], length * stride, *x.strides[axis:])
+        blocks = x.restrided(shape, strides, start * stride)
+        return _with_extreme(plan, op, blocks, axis + 1)[1].without(axis + 1)
+
+    bests = best_of_blocks(0, count // length)
+    if count % length:  # The last block overlaps the one before it.
+        bests = plan.concatenate([bests, best_of_blocks(count - length, 1)], axis)
+    winner = plan.compute("Cast", _search(plan, op, bests, axis), dtype=INT64)
+    start = plan.compute("Minimum", plan.compute("Mul", winner, length), count - length)
+    places = plan.compute("Mul", start, stride)
+    block = plan.compute("gather", x.slice(axis, 0, length), places, dtype=x.dtype)
+    return plan.compute(
+        "AddV2", start, plan.compute("Cast", _search(plan, op, block, axis), dtype=INT64)
+    )

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from repertory.executors.native.plan import Plan, UnsupportedError, require_known, rule, shape_of
+from repertory.executors.native.plan import (
+    WORTH_JOINING,
+    Plan,
+    UnsupportedError,
+    fitted,
+    require_known,
+    rule,
+    shape_of,
+)
 from repertory.executors.native.views import View
 from repertory.graph.graph import Node
 
 _MAX_PIECES = 256
+_MOST = 0.75  # When this much of a tensor changes, it is quicker to copy just the rest.
 
 
 @rule("Reshape ExpandDims Squeeze Identity", is_view=True)
@@ -50,31 +59,32 @@ def _sliding_windows(plan: Plan, node: Node, x: View) -> View:
 
 @rule("_SliceUpdate", only_moves=True)
 def _update_slice(plan: Plan, node: Node, x: View, value: View) -> View:
+    window, sizes = _window(node, x), node.attrs["size"]
+    is_most = window.size >= _MOST * x.size and x.size * x.dtype.itemsize >= WORTH_JOINING
+    if is_most and set(node.attrs["step"]) == {1} and not plan.has_made(x.buffer):
+        inner = plan.reshape(fitted(value, window.shape), sizes)
+        return plan.overlay(x, node.attrs["start"], inner)
     result = plan.copy_of(x)
     plan.write(_window(node, result), value)
     return result
 
 
-def _join(plan: Plan, node: Node, pieces: list[View], axis: int) -> View:
+def _join(plan: Plan, pieces: list[View], axis: int) -> View:
     if len(pieces) > _MAX_PIECES:
         raise UnsupportedError
-    result, start = plan.new_like(node.specs[0]), 0
-    for piece in pieces:
-        plan.write(result.slice(axis, start, piece.shape[axis]), piece)
-        start += piece.shape[axis]
-    return result
+    return plan.concatenate(pieces, axis)
 
 
 @rule("ConcatV2", only_moves=True)
 def _concatenate(plan: Plan, node: Node, pieces: list[View], axis: View) -> View:
-    return _join(plan, node, pieces, require_known(axis).item())
+    return _join(plan, pieces, require_known(axis).item())
 
 
 @rule("Pack", only_moves=True)
 def _stack(plan: Plan, node: Node, pieces: list[View]) -> View:
     shape = list(shape_of(node))
     shape[node.attrs["axis"]] = 1
-    return _join(plan, node, [plan.reshape(x, shape) for x in pieces], node.attrs["axis"])
+    return _join(plan, [plan.reshape(x, shape) for x in pieces], node.attrs["axis"])
 
 
 @rule("PadV2", only_moves=True)
@@ -87,16 +97,7 @@ def _mirror_pad(plan: Plan, node: Node, x: View, paddings: View) -> View:
     edge = int(node.attrs["mode"] == "REFLECT")
     for axis, (before, after) in enumerate(require_known(paddings).tolist()):
         if before or after:
-            size = x.shape[axis]
-            padded = plan.new(
-                x.dtype, [*x.shape[:axis], before + size + after, *x.shape[axis + 1 :]]
-            )
-            for start, first, count, step in (
-                (0, edge + before - 1, before, -1),
-                (before, 0, size, 1),
-                (before + size, size - 1 - edge, after, -1),
-            ):
-                if count:
-                    plan.write(padded.slice(axis, start, count), x.slice(axis, first, count, step))
-            x = padded
+            head = x.slice(axis, edge + before - 1, before, -1)
+            tail = x.slice(axis, x.shape[axis] - 1 - edge, after, -1)
+            x = plan.concatenate([head, x, tail], axis)
     return x
