@@ -52,7 +52,7 @@ def serve_clients(listener: socket.socket, context: ssl.SSLContext, modules: Seq
 
 def _serve_parent(sock: socket.socket, descriptors: socket.socket | None = None) -> None:
     loop = BareLoop()
-    Session(loop, sock, descriptors).ended.when_settled(_exit)
+    Session(loop, sock, descriptors, is_for_parent=True).ended.when_settled(_exit)
     loop.run_forever()
 
 

@@ -1,7 +1,6 @@
 """Workers behind a port: credentials, bad peers, silence and reconnection."""
 
 import contextlib
-import gc
 import os
 import random
 import signal
@@ -25,7 +24,7 @@ from repertory.mailbox import wire, wire_socket, wire_tls
 from repertory.mailbox.loop import current_loop
 from repertory.mailbox.wire_channel import Channel
 from tests import probes
-from tests.loops import on_both_loops, until
+from tests.loops import on_both_loops, until, until_collected
 from tests.probes import FLOAT, X
 from tests.workers import kernels
 from tests.workers.fuzzing import mutate
@@ -194,8 +193,9 @@ async def test_a_constant_crosses_once_and_everything_is_freed_after_use(credent
         assert 720_000 < session.size < 800_000
         assert session._device.items and session._cells
         del layer, variable
-        gc.collect()
-        await until(lambda: not (session._device.items or len(session._importer) or session._cells))
+        await until_collected(
+            lambda: not (session._device.items or len(session._importer) or session._cells)
+        )
 
 
 @on_both_loops
@@ -216,7 +216,7 @@ async def test_a_worker_stops_and_frees_all_that_a_vanished_client_held(credenti
             await call
         await session.ended
         assert not (session._runs or session._cells or len(session._importer))
-        assert not len(session._device.flr)
+        await until(lambda: not len(session._device.flr))
         assert_array_equal(await runtime.run("XTimesTwo", X, target=WORKER), 2 * X)
 
 
@@ -242,13 +242,15 @@ async def test_wrong_or_no_credentials_are_refused(credentials, tmp_path):
 
 
 async def test_silent_strangers_do_not_keep_a_client_out(credentials, monkeypatch):
+    accepted, secure = [], wire_tls.secure
     monkeypatch.setattr(server, "MAX_STRANGERS", 4)
+    monkeypatch.setattr(wire_tls, "secure", lambda *args: accepted.append(1) or secure(*args))
     async with nothing_leaks(), Nearby(credentials).running() as nearby:
         strangers = []
         for _ in range(12):
             strangers.append(socket.create_connection(wire_tls.parse_address(nearby.address)))
             strangers[-1].setblocking(False)
-            await anyio.sleep(0.001)
+            await until(lambda: len(accepted) == len(strangers))
         async with nearby.runtime() as runtime:
             assert status(runtime).state == "live"
         for stranger in strangers[:8]:
@@ -304,6 +306,18 @@ async def test_bad_frames_end_only_their_own_connection(credentials):
         assert_array_equal(await runtime.run("XTimesTwo", X, target=WORKER), 2 * X)
 
 
+async def test_a_client_cannot_change_where_a_listening_worker_finds_modules(credentials, tmp_path):
+    before = list(sys.path)
+    async with Nearby(credentials).running() as nearby, nearby.runtime() as runtime:
+        await runtime.run("XTimesTwo", X, target=WORKER)
+        (session,) = nearby.sessions
+        assert tags.PATH not in {message[0] for message in session.messages}
+        channel = runtime._router.endpoint(WORKER).connection.channel
+        channel.send((tags.PATH, [str(tmp_path)], []))
+        assert "malformed message" in str(await session.ended)
+    assert sys.path == before
+
+
 class Sink:
     def receive(self, message, body):
         pass
@@ -355,6 +369,7 @@ async def test_fuzzed_replies_settle_every_call(credentials, monkeypatch, caplog
             (await instantiate(runtime, "Broken"),),
         ]
         monkeypatch.setattr(Channel, "send", damage)
+        monkeypatch.setattr(Channel, "send_if_clear", lambda *_: False)
         for _ in range(120):
             try:
                 await runtime.run(*rng.choice(calls))

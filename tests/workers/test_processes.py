@@ -1,6 +1,8 @@
 """Local workers, and every way in which they can go wrong."""
 
+import functools
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -18,7 +20,7 @@ from numpy.testing import assert_array_equal
 import repertory as rp
 from repertory import errors
 from tests import functions
-from tests.loops import on_both_loops, until
+from tests.loops import on_both_loops, until, until_collected
 from tests.probes import FLOAT, X
 from tests.workers import kernels
 from tests.workers.kernels import MODULES, Gate
@@ -156,6 +158,50 @@ async def test_only_an_opt_in_kills_a_kernel_that_never_polls(tmp_path, loop):
             await until(lambda: status(r).restarts == 1)
 
 
+NEW_KERNEL = """
+import importlib, repertory as rp
+
+@rp.kernel
+def answer(module):
+    return importlib.import_module(module).ANSWER if module else 1
+"""
+
+
+@quick_on("asyncio")
+async def test_a_worker_follows_changes_to_the_module_search_path(tmp_path, monkeypatch):
+    def write(folder, module, source):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{module}.py").write_text(source)
+
+    def kernel_of(module):
+        monkeypatch.setitem(sys.modules, module, None)  # So that it is forgotten afterwards.
+        del sys.modules[module]
+        importlib.invalidate_caches()
+        return importlib.import_module(module).answer
+
+    monkeypatch.setattr(sys, "path", ["", str(ROOT), str(tmp_path / "late"), *sys.path])
+    async with open_worker() as runtime:
+        run = functools.partial(runtime.run, target=WORKER)
+        for folder in ("added", "late", "current"):
+            write(folder, f"in_{folder}", NEW_KERNEL)
+        assert await run(kernel_of("in_late"), "") == 1
+        monkeypatch.chdir(tmp_path / "current")
+        assert await run(kernel_of("in_current"), "") == 1
+        sys.path.append(str(tmp_path / "added"))
+        answer = kernel_of("in_added")
+        assert await run(answer, "") == 1
+        # It holds for what a kernel imports as it runs, too.
+        write("helpers", "helper", "ANSWER = 2")
+        write("dropped", "helper", "ANSWER = 3")
+        sys.path.insert(0, str(tmp_path / "dropped"))
+        assert await run(answer, "") == 1
+        del sys.path[0]
+        with pytest.raises(errors.Error, match="No module named 'helper'"):
+            await run(answer, "helper")
+        sys.path.append(str(tmp_path / "helpers"))
+        assert await run(answer, "helper") == 2
+
+
 @quick_on("trio")
 async def test_a_worker_that_dies_at_start_fails_the_opening():
     options = rp.WorkerOptions(imports=["no_such_module"])
@@ -166,15 +212,19 @@ async def test_a_worker_that_dies_at_start_fails_the_opening():
 
 
 @quick_on("asyncio")
-async def test_opening_can_time_out_or_be_cancelled():
+async def test_opening_can_time_out_be_cancelled_or_fail_after_the_launch():
+    options = rp.WorkerOptions(imports=["tests.workers.never_ready"], start_timeout=0.001)
     async with nothing_leaks():
         with pytest.raises(errors.UnavailableError, match=r"No answer in 0\.001"):
-            async with open_worker(start_timeout=0.001):
+            async with open_checked(workers=1, worker_options=options):
                 pytest.fail("It opened")
         with anyio.move_on_after(0.01) as scope:
             async with open_worker(workers=2):
                 await anyio.sleep_forever()
         assert scope.cancelled_caught
+        with pytest.raises(errors.InvalidArgumentError, match="credentials"):
+            async with open_checked(workers=2, cluster={"other": ["127.0.0.1:1"]}):
+                pytest.fail("It opened")
 
 
 @quick_on("trio")
@@ -222,13 +272,18 @@ async def test_a_worker_frees_constants_and_variables_that_the_client_dropped():
             function = rp.function(lambda i: constant[i] + variable.read()[i])
             assert await runtime.run(function, np.int64(5), target=WORKER) == 2
 
+        def private_bytes():
+            memory = worker.memory_info()
+            return memory.rss - memory.shared
+
         sizes = []
         for _ in range(8):
             await use_and_drop()
-            gc.collect()
+            await until_collected(lambda: not runtime.statistics().live_handles)
             await until_quiet(runtime)
-            sizes.append(worker.memory_info().rss - worker.memory_info().shared)
-        assert sizes[-1] - sizes[1] < 40 << 20  # Keeping either kind would add 48 MB.
+            sizes.append(private_bytes())
+        # Keeping either kind would add 48 MB.
+        await until_collected(lambda: private_bytes() - sizes[1] < 40 << 20)
 
 
 @linux_only

@@ -48,6 +48,15 @@ def thread_environment(threads: int | None, default: int) -> dict[str, str]:
     return environment
 
 
+def search_path() -> list[str]:
+    """`sys.path`, as it must be spelt for a process that may be in another folder."""
+    entries = []
+    for entry in sys.path:
+        with contextlib.suppress(FileNotFoundError):  # It is relative to a folder that has gone.
+            entries.append(os.path.abspath(str(entry)))
+    return entries
+
+
 class Child:
     """A worker process, in a group of its own, out of reach of a terminal's Ctrl-C.
 
@@ -63,7 +72,9 @@ class Child:
         environment: Mapping[str, str],
         stderr: int | None = None,
     ) -> None:
-        path = os.pathsep.join(os.path.abspath(entry) for entry in map(str, sys.path))
+        self.path = None if "PYTHONPATH" in environment else search_path()
+        """Ours, as it was given to the child. None if that has one of its own."""
+        path = os.pathsep.join(self.path or ())
         arguments = [",".join(map(str, descriptors)), *arguments]
         lifeline, their_end = socket.socketpair()
         self._lifeline = close_in_forks(lifeline)
@@ -97,10 +108,11 @@ class Child:
         self.process.kill()
         self._lifeline.close()
 
-    async def wait(self, timeout: float) -> bool:
+    async def wait(self, timeout: float, *, unless_stopped: bool = False) -> bool:
+        """Return whether it has ended."""
         delay = 0.0005
         with anyio.move_on_after(timeout):
-            while self.process.poll() is None:
+            while self.process.poll() is None and not (unless_stopped and self.is_stopped()):
                 await anyio.sleep(delay)
                 delay = min(2 * delay, 0.02)
         return self.process.poll() is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 from repertory.actors import messages
 from repertory.actors.invocation import PLAIN, Event, Invocation
 from repertory.actors.remote import conversation as tags
+from repertory.actors.remote.child import search_path
 from repertory.actors.remote.conversation import Conversation, Parcel, unpack_failure
 from repertory.actors.remote.express import Ticket
 from repertory.actors.remote.remote_item import STATE, RemoteItem
@@ -43,7 +45,12 @@ class Owner(Protocol):
 
 class Connection(Conversation):
     def __init__(
-        self, loop: Loop, owner: Owner, sock: socket.socket, descriptors: socket.socket | None
+        self,
+        loop: Loop,
+        owner: Owner,
+        sock: socket.socket,
+        descriptors: socket.socket | None,
+        path: list[str] | None,
     ) -> None:
         handlers: dict[int, tags.Handler] = {
             tags.DONE: self._done,
@@ -60,6 +67,8 @@ class Connection(Conversation):
         self.has_served = False
         self.runs: dict[int, Invocation | Ticket] = {}
         self._owner = owner
+        self._their_path = path
+        self._our_path: list[str] = []  # `sys.path` when we last looked.
         self._replies = 0  # Since the last run was sent.
         self.requests = itertools.count()
         self._asked: dict[int, Call[Any]] = {}
@@ -88,11 +97,19 @@ class Connection(Conversation):
         self._asked[request] = reply
         return request
 
+    def _share_path(self) -> None:
+        """A kernel's module may be in a folder that was added after the worker started."""
+        self._our_path = list(sys.path)
+        if (old := self._their_path) is not None:
+            new = self._their_path = search_path()
+            self.channel.send((tags.PATH, new, [entry for entry in old if entry not in new]))
+
     # Items.
 
     def create(self, item: RemoteItem, reply: Call[Any]) -> None:
         request = self._ask(reply)
         item.connection = self
+        self._share_path()  # Even if `sys.path` is as it was, the working folder may not be.
 
         def seal(packer: Packer, update: Packed) -> Bulk:
             what = (packer.value(item.function), item.executor_type, item.state_handle)
@@ -192,6 +209,8 @@ class Connection(Conversation):
         An idle worker gets its call at once, unless the loop has other work meanwhile and more
         calls are likely to follow: each reply tends to bring a new one.
         """
+        if sys.path != self._our_path:
+            self._share_path()
         is_busy = bool(self.runs) or (has_company and self._replies > 1)
         self._replies = 0
         self.runs[request] = call

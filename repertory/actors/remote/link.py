@@ -45,6 +45,8 @@ class Connector(abc.ABC):
     """For `open` and the greeting."""
     heartbeat: tuple[float, float] | None = None
     can_kill = False
+    path: list[str] | None = None
+    """After `open`: the module search path that the worker has from us, if it follows ours."""
 
     @abc.abstractmethod
     async def open(self, *, is_first: bool) -> tuple[socket.socket, socket.socket | None]:
@@ -247,7 +249,7 @@ class WorkerLink(Endpoint):
         try:
             with anyio.fail_after(connector.timeout):
                 sockets = await connector.open(is_first=not self.ready.done())
-                connection = Connection(self.loop, self, *sockets)
+                connection = Connection(self.loop, self, *sockets, connector.path)
                 greeting = connection.hello(self._metadata, connector.heartbeat)
                 connection.ended.when_settled(lambda ended: greeting.fail(ended.result()))
                 self.pid = await greeting

@@ -16,7 +16,7 @@ from repertory.errors import Error
 from repertory.mailbox.loop import Loop
 from repertory.mailbox.wire_socket import HangUp
 
-_SECONDS_TO_EXIT = 0.5
+_SECONDS_TO_EXIT = 2.0  # From closing its socket. On a busy machine, dying takes a while.
 
 
 class ProcessConnector(Connector):
@@ -38,6 +38,7 @@ class ProcessConnector(Connector):
 
     async def open(self, *, is_first: bool) -> tuple[socket.socket, socket.socket | None]:
         self._launch = self._launch or self._start()
+        self.path = self._launch.child.path
         sock, *others = self._launch.sockets
         return sock, others[0] if others else None
 
@@ -70,8 +71,8 @@ class ProcessConnector(Connector):
     async def close(self, grace: float) -> None:
         """A worker ends by itself when its socket closes, once its kernel has returned."""
         try:
-            if self._child is not None and not self._child.is_stopped():
-                await self._child.wait(grace)
+            if self._child is not None:
+                await self._child.wait(grace, unless_stopped=True)
         finally:
             await self._reap()
 

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -84,12 +85,14 @@ class Session(Conversation):
         sock: socket.socket,
         descriptors: socket.socket | None = None,
         is_alone: Callable[[], bool] = lambda: True,
+        is_for_parent: bool = False,
     ) -> None:
         super().__init__(loop, sock, descriptors, {tags.HELLO: self._hello})
         self.ended: Call[Error] = Call(loop, quiet=True)
         """Settled with the reason, once everything is freed."""
         self.is_greeted = False
         self._is_alone = is_alone
+        self._is_for_parent = is_for_parent
         self._budget = InlineBudget(loop)
         self._has_run_direct = False
         self._importer = Importer()
@@ -120,6 +123,8 @@ class Session(Conversation):
             tags.RESULTS: self._results,
             tags.FAILED: self._failed,
         }
+        if self._is_for_parent:
+            self._handlers[tags.PATH] = _follow_path
         if heartbeat is not None:
             interval, timeout = map(float, heartbeat)
             if not 0 < interval < timeout < float("inf"):
@@ -371,6 +376,15 @@ class Session(Conversation):
             self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._end_after, lanes, deadline, reason)
         else:
             self.ended.settle(reason)
+
+
+def _follow_path(message: Message, body: Bytes | None) -> None:
+    """Entries that are the worker's own stay, behind its parent's."""
+    _, entries, lost = message
+    sys.path = [*entries, *(own for own in sys.path if own not in entries and own not in lost)]
+    for entry in entries:  # A folder that was missing when it was last tried may be there now.
+        if sys.path_importer_cache.get(entry, False) is None:
+            sys.path_importer_cache.pop(entry, None)
 
 
 def _traits(root: Item) -> tags.Traits:

@@ -1,0 +1,5 @@
+"""A worker that imports this never gets as far as answering."""
+
+import threading
+
+threading.Event().wait()
