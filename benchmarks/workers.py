@@ -78,6 +78,16 @@ async def warm_up(worker):
         await crowd(worker)
 
 
+async def warm_up_compiled(worker):
+    import repertory as rp
+
+    with rp.run_options(compile_first=True):
+        for size in (LARGE_SIZE, SMALL.size):
+            await worker.call(np.ones(size, np.float32))
+        await crowd(worker)  # It reaches every worker of a pool.
+    await warm_up(worker)
+
+
 @contextlib.contextmanager
 def ours(loop, opening):
     """Give a function that runs `measure(worker)` on a loop of its own."""
@@ -85,7 +95,7 @@ def ours(loop, opening):
         anyio.from_thread.start_blocking_portal(loop) as portal,
         portal.wrap_async_context_manager(opening) as worker,
     ):
-        portal.call(warm_up, worker)
+        portal.call(warm_up_compiled, worker)
         yield lambda measure, *args: portal.call(measure, worker, *args)
 
 

@@ -1,12 +1,11 @@
 """What a process holds, so that a test can see that it has let go."""
 
 import contextlib
-import gc
 from pathlib import Path
 
 import psutil
 
-from tests.loops import until
+from tests.loops import until, until_collected
 
 
 def descriptors():
@@ -39,9 +38,7 @@ async def nothing_leaks():
     yield
     assert descriptors() <= before[0]
     assert children() <= before[1]
-    if not shared_segments() <= before[2]:
-        gc.collect()
-    assert shared_segments() <= before[2]
+    await until_collected(lambda: shared_segments() <= before[2])
 
 
 async def until_quiet(runtime, handles=0):

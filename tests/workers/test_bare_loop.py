@@ -1,5 +1,6 @@
 """The loop of a worker process."""
 
+import os
 import socket
 import threading
 
@@ -13,7 +14,12 @@ from repertory.mailbox.wire_watch import Watch
 @pytest.fixture
 def loop(monkeypatch):
     monkeypatch.setattr("repertory.mailbox.loop._current.loop", None)
-    return BareLoop()
+    loop = BareLoop()
+    (bell,) = loop._readers
+    yield loop
+    loop._selector.close()
+    os.close(bell)
+    os.close(loop._bell_pull)
 
 
 def test_no_post_from_another_thread_is_missed(loop):
@@ -24,9 +30,10 @@ def test_no_post_from_another_thread_is_missed(loop):
             loop.post(lambda n=number: (seen.append((n, running_loop())), taken.release()))
             taken.acquire()
 
-    threading.Thread(target=post_each, daemon=True).start()
+    (poster := threading.Thread(target=post_each, daemon=True)).start()
     while len(seen) < 500:
         loop.turn()
+    poster.join()
     assert seen == [(number, loop) for number in range(500)]
 
 

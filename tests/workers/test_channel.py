@@ -12,7 +12,7 @@ from repertory import errors
 from repertory.mailbox import wire, wire_channel, wire_memory
 from repertory.mailbox.loop import current_loop
 from repertory.mailbox.wire_channel import Channel
-from tests.loops import on_both_loops, until
+from tests.loops import on_both_loops, until, until_collected
 from tests.workers.leaks import descriptors, shared_segments
 
 needs_memory = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
@@ -119,7 +119,7 @@ async def test_segments_are_reused_only_once_let_go_and_are_freed_when_idle(monk
         await until(lambda: len(shared_segments() - before) == 1)
     assert not inbox.bodies[0].any()  # It outlives its channel.
     inbox.bodies.clear()
-    await until(lambda: shared_segments() <= before)
+    await until_collected(lambda: shared_segments() <= before)
 
 
 @needs_memory
@@ -131,7 +131,7 @@ async def test_holding_many_bodies_takes_no_descriptors_and_boundedly_many_segme
         for number in range(count):
             sender.send((number,), body_of(np.full(70_000, number % 251, np.uint8)))
         await until(lambda: len(inbox.bodies) == count)
-        assert descriptors() == opened
+        assert descriptors() <= opened  # A collection may close those of other tests.
         assert len(shared_segments() - before) == wire_memory.MAX_SEGMENTS
         assert all((body == number % 251).all() for number, body in inbox.bodies.items())
 

@@ -1,6 +1,5 @@
 """The msgpack form of tensors, functions and libraries."""
 
-import gc
 import random
 import weakref
 
@@ -178,7 +177,6 @@ def test_functions_and_constants_cross_once_and_go_when_unused():
     for user, library, left in [(0, first, 3), (1, first, 2), (2, second, 0)]:
         mirror.release(user, library)
         assert len(mirror.exporter) == len(mirror.importer) == left
-    gc.collect(0)
     assert constant() is None and not mirror.importer.libraries
 
 
