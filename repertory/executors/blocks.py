@@ -142,7 +142,7 @@ class _Chain:
 
     def take(self, node: Node, cut: list[Edge]) -> bool:
         """Add the node, if it treats each tensor as the others do."""
-        shape = self._graph.spec(cut[0]).shape or (1,)
+        shape: Any = self._graph.spec(cut[0]).shape or (1,)
         fits = all(self._is_cut.get(edge, edge in cut) == (edge in cut) for edge in node.inputs)
         if not fits or shape[0] < 2 or not self._totals.isdisjoint(node.inputs):
             return False
@@ -188,6 +188,7 @@ class InBlocks(Op):
     portable = False
 
     def prepare(self, context: BuildContext) -> Callable[..., Steps]:
+        assert context.compile is not None
         block = context.compile(self._of_unknown_shapes(), context).steps
 
         def steps(run: RunContext, inputs: list[Array]) -> Steps:
@@ -210,7 +211,9 @@ class InBlocks(Op):
     def _in_blocks(self, block: Any, run: RunContext, inputs: list[Array]) -> Steps:
         specs = self.region.output_specs
         kinds = zip(specs, self.are_totals, strict=True)
-        results = [None if is_total else np.empty(s.shape, s.dtype) for s, is_total in kinds]
+        results: list[Any] = [
+            None if is_total else np.empty(s.shape, s.dtype) for s, is_total in kinds
+        ]
         for start in range(0, self.rows, self.step):
             if perf_counter() > run.deadline:
                 yield PAUSE
@@ -218,7 +221,7 @@ class InBlocks(Op):
             pairs = zip(inputs, self.are_cut, strict=True)
             parts = yield from block(run, *[x[rows] if is_cut else x for x, is_cut in pairs])
             for position, part in enumerate(parts):
-                result: Any = results[position]
+                result = results[position]
                 if self.are_totals[position]:
                     results[position] = self._added(position, result, part, rows)
                 else:

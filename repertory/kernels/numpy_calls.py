@@ -44,15 +44,21 @@ _OF_FIXED_SIZE = (
     "searchsorted sort_complex unpackbits"
 )
 _SIZED_BY_VALUES = (
-    "bincount intersect1d setdiff1d setxor1d union1d unique unique_all unique_counts "
-    "unique_inverse unique_values"
+    "bincount convolve correlate intersect1d setdiff1d setxor1d union1d unique unique_all "
+    "unique_counts unique_inverse unique_values"
 )
-SIZED_BY_VALUES = frozenset(_SIZED_BY_VALUES.split())
+_ONLY_FOR_OPEN_SIZES = (
+    "cross delete einsum gradient inner insert linalg.multi_dot meshgrid polyval roll "
+    "take_along_axis tensordot unwrap vecdot"
+)
+SIZED_BY_VALUES = frozenset([*_SIZED_BY_VALUES.split(), "delete", "repeat"])
 NUMPY_FUNCTIONS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys([*_OF_FIXED_SIZE.split(), *SIZED_BY_VALUES], ()),
     **{f"{name}.reduceat": (2,) for name in ("add", "maximum", "minimum", "multiply")},
     **{f"{name}.reduce": (1,) for name in _EXACT_UFUNCS},
     **{f"{name}.accumulate": (1,) for name in (*_EXACT_UFUNCS, "fmax", "fmin", "logaddexp")},
+    **dict.fromkeys(_ONLY_FOR_OPEN_SIZES.split(), ()),
+    **{f"fft.{name}": (1, 2) for name in ("fft", "ifft", "irfft", "rfft")},
     "argpartition": (1, 2),
     "histogram": (1, 2),
     "histogram2d": (2, 3),
@@ -63,9 +69,16 @@ NUMPY_FUNCTIONS: dict[str, tuple[int, ...]] = {
     "polyfit": (2,),
     "polyint": (1,),
     "ravel_multi_index": (1,),
+    "repeat": (2,),
+    "tile": (1,),
     "unravel_index": (1,),
 }
 """The only functions that a graph can name, each with the positions that take no tensor."""
+FOR_OPEN_SIZES = frozenset(
+    [*_ONLY_FOR_OPEN_SIZES.split(), "convolve", "correlate", "repeat", "tile"]
+    + [name for name in NUMPY_FUNCTIONS if name.startswith("fft.")]
+)
+"""NumPy runs these only when a size depends on values. Otherwise they become ops."""
 
 
 class NumPyCall(NamedTuple):

@@ -173,6 +173,8 @@ class WindowUpdate(_Windowed):
         return x.shape
 
     def simplify(self, x: Value, value: Value) -> Any:
+        if isinstance(x.node.op, WindowUpdate) and x.node.op.window == self.window:
+            return ops._SliceUpdate(x.operands[0], value, **self.attrs)  # As in `x[1:] += y`.
         if not self.window.is_whole(x.shape):
             return None
         return reshape(ops.BroadcastTo(value, np.array(self.shape, INT64)), x.shape)

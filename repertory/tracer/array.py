@@ -13,6 +13,7 @@ import numpy as np
 from repertory.errors import UnimplementedError
 from repertory.graph.tensors import STRING, Array, DType, TensorSpec, as_dtype, as_tensor
 from repertory.graph.value import Value, ops
+from repertory.tracer import advice
 from repertory.tracer.aliasing import Aliased, View
 from repertory.tracer.bytecode import answer_that_goes_on, is_in_a_call
 from repertory.tracer.given_dtypes import note_dtype, seen_dtype, string_type
@@ -24,33 +25,6 @@ from repertory.tracer.user_code import is_library
 PYTHON_NUMBERS = (bool, int, float, complex)
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 _MAX_CHECKS = 5000  # A loop that only a raise can end would be traced for ever.
-
-_USE_CONTROL_FLOW = (
-    "Python cannot branch on a traced array, whose values are known only when it runs. "
-    "Use rp.cond, rp.while_loop or np.where; np.sort for sorted; & and | for `and` and `or`"
-)
-_USE_ARRAYS = (
-    "a traced array cannot become a Python number, since its values are known only when it runs. "
-    "Keep it an array (use x.astype(float) and np.exp), fill an "
-    "array made by np.zeros(shape, like=x), use rp.cond or np.where for decisions, or move this "
-    "code into an @rp.kernel"
-)
-_USE_AN_INDEX_ARRAY = (
-    "a traced integer cannot be a size, a slice bound or an index into a list or a plain array. "
-    "Use np.take(table, i, axis=0), x[i + np.arange(n)] or rp.while_loop, pass a Python int, or "
-    "move this code into an @rp.kernel"
-)
-_USE_LIKE = (
-    "a traced array cannot become a plain one, since its values are known only when it runs. "
-    "Add like=x to np.array, np.asarray or np.zeros; use np.stack for a list, np.dot(w, x) for "
-    "w.dot(x), np.take(table, i, axis=0) for table[i] and np.where for table[mask]; or move code "
-    "that needs real arrays into an @rp.kernel"
-)
-_USE_PRINT = (
-    "text made from a traced array would not have its values, which are known only when it runs. "
-    "Pass the text straight to print or a logger, return the array and format it outside, or move "
-    "this code into an @rp.kernel"
-)
 
 
 def _part(name: str) -> Any:
@@ -99,9 +73,11 @@ class TracedArray(Aliased, Operand):
     def shape(self) -> tuple[int, ...]:
         if self.is_weak:
             _only_for_rules()
-        if None in (sizes := self.sizes):
+        if None not in (sizes := self.sizes):
+            return sizes
+        if not _is_for_user():
             raise _unknown_size()
-        return sizes
+        return tuple([rules().table.count_of(self, axis) for axis in range(len(sizes))])
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -121,6 +97,8 @@ class TracedArray(Aliased, Operand):
     def size(self) -> int:
         if self.is_weak:
             _only_for_rules()
+        if not self.is_static and _is_for_user():
+            return rules().table.count_of(self, None)  # type: ignore[no-any-return]
         return math.prod(self.shape)
 
     @property
@@ -145,7 +123,7 @@ class TracedArray(Aliased, Operand):
         if is_live and (
             self.as_value().constant is not None or not is_only_shown(sys._getframe(2))
         ):
-            return write(self.known(_USE_PRINT))
+            return write(self.known(advice.USE_PRINT))
         return f"<traced {self._value.spec}>"
 
     def __len__(self) -> int:
@@ -201,37 +179,37 @@ class TracedArray(Aliased, Operand):
     def __bool__(self) -> bool:
         """A check whose failure only raises is left for the run to make."""
         frame = sys._getframe(1)
-        is_open = self.as_value().constant is None and not is_library(frame.f_globals)
+        may_check = self.as_value().constant is None and not is_library(frame.f_globals)
         if (
-            is_open
+            may_check
             and set(self.sizes) <= {1}
             and (answer := answer_that_goes_on(frame)) is not None
         ):
             attempt = active_trace().attempt
             attempt.checks += 1
             if attempt.checks > _MAX_CHECKS:
-                raise refuse(_USE_CONTROL_FLOW)
+                raise refuse(advice.USE_CONTROL_FLOW)
             holds = cast(self, bool).reshape(()) == answer
             op("Assert", holds, [as_tensor("the function's own check on this line")])
             return answer
-        return bool(self.known(_USE_CONTROL_FLOW))
+        return bool(self.known(advice.USE_CONTROL_FLOW))
 
     def __contains__(self, item: Any) -> bool:
         return bool(np.any(self == item))
 
     def __float__(self) -> float:
-        return float(self.known(_USE_ARRAYS))
+        return float(self.known(advice.for_a_number(sys._getframe(1))))
 
     def __int__(self) -> int:
-        return int(self.known(_USE_ARRAYS))
+        return int(self.known(advice.for_a_number(sys._getframe(1))))
 
     def __complex__(self) -> complex:
-        return complex(self.known(_USE_ARRAYS))
+        return complex(self.known(advice.USE_ARRAYS))
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is not None and not self.is_weak:
             return np.round(self, digits)
-        return round(self.known(_USE_ARRAYS), digits)
+        return round(self.known(advice.USE_ARRAYS), digits)
 
     def __trunc__(self) -> int:
         return int(self)
@@ -239,15 +217,15 @@ class TracedArray(Aliased, Operand):
     def __index__(self) -> int:
         if self.dtype.kind not in "iub" or self.ndim:
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
-        return operator.index(self.known(_USE_AN_INDEX_ARRAY))
+        return operator.index(self.known(advice.USE_AN_INDEX_ARRAY))
 
     def __hash__(self) -> int:
         if not self.is_scalar:
             raise TypeError("unhashable type: 'numpy.ndarray'")
-        return hash(self.known(_USE_ARRAYS))
+        return hash(self.known(advice.USE_ARRAYS))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = np.array(self.known(_USE_LIKE), dtype, copy=copy)
+        array = np.array(self.known(advice.for_a_plain_array(sys._getframe(1))), dtype, copy=copy)
         if not (array.flags.writeable or self.memory.read_only):
             self.memory.read_only = "a plain array shares this one's memory. Write to a .copy()"
         return array
@@ -264,16 +242,18 @@ def _only_for_rules() -> None:
 
 
 def _unknown_size() -> Exception:
-    return refuse(
-        "the size of this array depends on values, as that of x[mask] does. Python cannot read it, "
-        "and some functions need it. Count with mask.sum(), keep the shape fixed with np.where, "
-        "or move this code into an @rp.kernel",
-        UnimplementedError,
-    )
+    return refuse(advice.USE_A_FIXED_SIZE, UnimplementedError)
 
 
 def is_traced(value: Any) -> bool:
     return type(value) is TracedArray
+
+
+def is_open(value: Any) -> bool:
+    """Whether it is traced, and has a value that not even tracing again could tell."""
+    if type(value) is not TracedArray or value.as_value().constant is not None:
+        return False
+    return active_trace().scalars_behind(value.as_value()) is None
 
 
 def is_weak(value: Any) -> bool:

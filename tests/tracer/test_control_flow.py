@@ -126,7 +126,7 @@ def _leaks(x):
         (lambda x: rp.cond(x[0] > 0, lambda: x, lambda: (x, x)), "same structure"),
         (lambda x: rp.while_loop(lambda y: y[0] < 9, lambda y: y + TABLE[0], x), ".astype()"),
         (lambda x: rp.while_loop(lambda s: s[0] < 9, lambda s: s[0], (0, x)), "what it is given"),
-        (lambda x: x[x.argmax() : x.argmax() + 2], "@rp.kernel"),
+        (lambda x: x[: x.sum()], "integer"),
         (lambda x: x[(i := x.argmax()) : i + 2], "inside the array"),
         (_writes_outside, ".copy()"),
         (_leaks, "Return it"),

@@ -71,6 +71,8 @@ def test_expressions_once_compiled(run, line):
         "np.linalg.pinv(d).sum() + np.linalg.norm(d, 'nuc') + np.linalg.slogdet(d @ d.T)[1]",
         "abs(np.fft.rfft2(d)).sum() + np.fft.irfft(d).max() + np.convolve(d[0], d[1], 'same')[1]",
         "d[m].var() + d[d.argmax() % 3, n] + np.sort(d[m])[1] + np.bincount(j % 4, d[0], 4)[3]",
+        "np.linalg.lstsq(d.T, d[0] ** 2)[0].prod() + np.polyfit(d[0], d.T, 2).sum()",
+        "d[: j[3], j[1] :].prod() + np.logaddexp.accumulate(d)[2, 1] + np.delete(d, j[0]).var()",
         "math.exp(d[0, 0]) + float(d.max()) + np.array([d[0], d[1] ** 2]).sum()",
     ],
     ids=short,

@@ -341,6 +341,22 @@ def test_intermediates_alias_as_in_numpy(run):
     check(run, function, X)
 
 
+def test_a_slice_with_traced_bounds_is_a_view(run):
+    def function(x):
+        h, end = np.outer(x, x), x.argmax()
+        part = h[1:end]
+        h[:end, 1] += 1
+        h[end - 1 :] = x
+        part *= 2
+        kept = x[x > 0]
+        kept[0], kept[2:] = 7, 8
+        kept[kept < 7] = x[:1]
+        kept[kept.argsort()[1:]] += 1
+        return h, part, kept
+
+    check(run, function, X, compiled=True)
+
+
 def test_complex_eigenvalues_of_a_real_matrix(run):
     rotation = np.array([[0.0, -1], [1, 0]])
     if np.iscomplexobj(np.linalg.eigvals(np.eye(2))):  # From NumPy 2.5, they always are.
@@ -475,10 +491,15 @@ def _swallows_the_error(x):
     ("function", "phrases"),
     [
         (lambda x: max(x[0], 0), ["np.maximum"]),
-        (lambda x: x.tolist(), ["@rp.kernel"]),
+        (lambda x: np.tile(x, 300).tolist(), ["@rp.kernel"]),
         (lambda x: [1, 2][x.argmax()], ["np.take"]),
-        (lambda x: x[: x.argmax()], ["@rp.kernel"]),
-        (lambda x: np.zeros(x[x > 0].shape), ["np.where"]),
+        (lambda x: x[:: x.argmax()], ["@rp.kernel"]),
+        (lambda x: np.eye(len(x[x > 0])), ["np.eye", "@rp.kernel"]),
+        (lambda x: x[x > 0][x[x > 1] > 2], ["boolean index"]),
+        (lambda x: list(x[x > 0]), ["np.where"]),
+        (lambda x: print("%.2f" % x.sum()), ["f-string"]),  # noqa: UP031
+        (lambda x: np.random.default_rng(0).choice(x), ["rp.random"]),
+        (lambda x: np.polynomial.Polynomial(x).coef, ["of numpy", "@rp.kernel"]),
         (lambda x: np.roots(x), ["np.roots", "@rp.kernel"]),
         (lambda x: x.astype(np.float32) * max(x[0], 1e-8), ["np.maximum"]),
         (lambda x: [1, 2] * x.argmax(), ["traced integer"]),

@@ -10,14 +10,23 @@ from repertory.tracer.array import (
     cast,
     fresh,
     holds_traced,
+    is_open,
     is_traced,
     perhaps_view_of,
     read_only,
     traced,
 )
 from repertory.tracer.rules.indexing import assignable
-from repertory.tracer.rules.shapes import reshaped, spread
-from repertory.tracer.rules.table import Like, integers, np, rule
+from repertory.tracer.rules.shapes import open_shape, reshaped, spread
+from repertory.tracer.rules.table import (
+    Like,
+    integers,
+    np,
+    op_with_sizes,
+    require,
+    rule,
+    unsupported,
+)
 
 _SHARED = "it writes to a plain array through a traced one. Write to a .copy()"
 
@@ -69,6 +78,8 @@ def copy(a: Like, order: Any = "K", subok: bool = False) -> TracedArray:
 @rule("full", keeps_aliases=True)
 def full(shape: Any, fill_value: Like, dtype: Any = None, order: Any = "C") -> TracedArray:
     value = traced(fill_value) if dtype is None else assignable(fill_value, np.dtype(dtype))
+    if given := open_shape(shape):
+        return fresh(op_with_sizes(given[0], "BroadcastTo", value, given[1]))
     sizes = np.broadcast_to(np.zeros(value.shape, bool), integers(shape)).shape
     return fresh(spread(value, sizes), in_c_order=order == "C")
 
@@ -112,16 +123,34 @@ _filled_like("zeros_like empty_like", 0)
 _filled_like("ones_like", 1)
 
 
-def _made_by_numpy(function: Callable[..., Any]) -> None:
+def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> TracedArray:
+    needs = (
+        f"the size of np.{function.__name__} would depend on traced values. Pass Python numbers, "
+        "scale a result of a fixed size, or move this code into an @rp.kernel"
+    )
+    known = [arg.known(needs) if is_traced(arg) else arg for arg in args]
+    return fresh(traced(function(*known, **kwargs)))
+
+
+@rule("arange", keeps_aliases=True)
+def arange(*bounds: Like, dtype: Any = None, **named: Any) -> TracedArray:
+    is_whole = len(bounds) < 4 and all(traced(bound).dtype.kind == "i" for bound in bounds)
+    if named or not (is_whole and any(map(is_open, bounds))):
+        return _made_by_numpy(np.arange, *bounds, dtype=dtype, **named)
+    all_three = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
+    start, stop, step = (cast(bound, np.int64) for bound in all_three)
+    stop = np.where(step > 0, np.maximum(start, stop), np.minimum(start, stop))
+    return fresh(traced(op_with_sizes((None,), "Range", start, stop, step), dtype))
+
+
+def _of_known_size(function: Callable[..., Any]) -> None:
     @rule(function.__name__, keeps_aliases=True)
     def make(*args: Any, **kwargs: Any) -> TracedArray:
-        needs = f"np.{function.__name__} needs Python numbers, not traced ones"
-        known = [arg.known(needs) if is_traced(arg) else arg for arg in args]
-        return fresh(traced(function(*known, **kwargs)))
+        return _made_by_numpy(function, *args, **kwargs)
 
 
-for _function in (np.arange, np.eye, np.identity, np.tri):
-    _made_by_numpy(_function)
+for _function in (np.eye, np.identity, np.tri):
+    _of_known_size(_function)
 
 
 @rule("linspace")
@@ -153,6 +182,16 @@ def logspace(
     start: Like, stop: Like, num: int = 50, endpoint: bool = True, base: float = 10.0
 ) -> Any:
     return np.power(float(base), linspace(start, stop, num, endpoint))
+
+
+@rule("geomspace")
+def geomspace(start: Like, stop: Like, num: int = 50, endpoint: bool = True) -> Any:
+    dtype = np.result_type(traced(start), traced(stop), 1.0, np.float64)
+    if dtype.kind == "c":
+        raise unsupported("np.geomspace of complex numbers", "Use np.logspace")
+    first, last = cast(start, dtype), cast(stop, dtype)
+    first = require(first, (first != 0) & (last != 0), "Geometric sequence cannot include zero")
+    return first * logspace(0.0, np.log10(last / first), num, endpoint)
 
 
 @rule("meshgrid", keeps_aliases=True)

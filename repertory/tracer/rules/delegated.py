@@ -11,12 +11,37 @@ from typing import Any, TypeAlias
 from repertory.graph import trees
 from repertory.graph.attrs import normalize_attr
 from repertory.graph.tensors import as_dtype
-from repertory.kernels.numpy_calls import NUMPY_FUNCTIONS, SIZED_BY_VALUES, numpy_function
+from repertory.kernels.numpy_calls import (
+    FOR_OPEN_SIZES,
+    NUMPY_FUNCTIONS,
+    SIZED_BY_VALUES,
+    numpy_function,
+)
 from repertory.tracer.array import TracedArray, holds_traced, op, traced, with_sizes
-from repertory.tracer.rules.table import RULES, UFUNC_METHODS, Rule, np, unsupported
+from repertory.tracer.rules.table import (
+    OPEN_SIZE_RULES,
+    RULES,
+    UFUNC_METHODS,
+    Rule,
+    np,
+    unsupported,
+)
 
-_NEEDS_ITS_VALUE = ("bins", "range", "axis", "deg", "kth", "minlength", "shape", "dims", "count")
+_NEEDS_ITS_VALUE = (
+    "bins",
+    "range",
+    "axis",
+    "deg",
+    "kth",
+    "minlength",
+    "shape",
+    "dims",
+    "count",
+    "n",
+    "reps",
+)
 _SMALL = 16
+_GENEROUS_SIZE = 200
 _WORTH_SHRINKING = 2**14  # Elements.
 
 _Results: TypeAlias = tuple[list[Any], trees.Structure, list[Any]]
@@ -72,13 +97,27 @@ def _results(name: str, inputs: dict[Any, TracedArray], options: Any) -> _Result
     if name.startswith("histogram") and str in map(type, options.values()):
         raise unsupported(f"np.{name} that chooses its bins", "Give their number")
     if not all(x.is_static for x in inputs.values()):
-        return _compare_runs(name, inputs, options, {None: (5, 7)})
+        return _for_open_sizes(name, inputs, options)
     if sum(x.size for x in inputs.values()) > _WORTH_SHRINKING and name != "polyfit":
         large = sorted({size for x in inputs.values() for size in x.shape if size > _SMALL})
         smaller = {size: (n, 2 * n + 3) for n, size in enumerate(large, _SMALL + 1)}
         with contextlib.suppress(ValueError, IndexError, KeyError):  # The real sizes will tell.
             return _compare_runs(name, inputs, options, smaller)
     return _run_on_samples(name, inputs, options, {})
+
+
+def _for_open_sizes(name: str, inputs: dict[Any, TracedArray], options: Any) -> _Results:
+    """An open size may have to equal a known one, as a matrix's may have to be square."""
+    with contextlib.suppress(ValueError, IndexError):
+        return _compare_runs(name, inputs, options, {None: (5, 7)})
+    for size in [*{size for x in inputs.values() for size in x.sizes} - {None}, _GENEROUS_SIZE]:
+        with contextlib.suppress(ValueError, IndexError):
+            leaves, structure, shapes = _run_on_samples(name, inputs, options, {None: size})
+            return leaves, structure, [(None,) * len(shape) for shape in shapes]
+    raise unsupported(
+        f"np.{name} with these arguments, one of whose sizes depends on values,",
+        "Check them, keep the shape fixed with np.where",
+    )
 
 
 def _compare_runs(
@@ -104,7 +143,8 @@ def _run_on_samples(
     leaves, structure = trees.flatten(numpy_function(name)(given))
     shapes: list[Any] = [np.shape(leaf) for leaf in leaves]
     if name in SIZED_BY_VALUES:
-        shapes = _sized_by_values(shapes, options.get("axis"))
+        is_along = name in ("delete", "repeat")
+        shapes = _sized_by_values(shapes, options.get("axis", options.get(2) if is_along else None))
     elif name == "linalg.lstsq" or (name == "polyfit" and len(shapes) > 2):
         shapes[1] = (None,)  # There are no residuals if the rank is too low.
     return leaves, structure, shapes
@@ -136,7 +176,8 @@ def _register(name: str) -> None:
         return delegate(name, *args, **kwargs)
 
     # Another rule takes its place where there is a way with a gradient, or more to do.
-    RULES.setdefault(numpy_function(name).function, Rule(name, apply, None, False))
+    rules = OPEN_SIZE_RULES if name in FOR_OPEN_SIZES else RULES
+    rules.setdefault(numpy_function(name).function, Rule(name, apply, None, False))
 
 
 def _reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, **options: Any) -> Any:

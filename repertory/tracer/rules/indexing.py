@@ -17,6 +17,7 @@ from repertory.tracer.array import (
     cast,
     fresh,
     holds_traced,
+    is_open,
     is_traced,
     is_weak,
     op,
@@ -35,6 +36,7 @@ from repertory.tracer.rules.table import (
     np,
     op_with_sizes,
     renewed,
+    require,
     unsupported,
     writable,
 )
@@ -50,12 +52,12 @@ _NOT_AN_INDEX = (
 
 
 def _read_entry(entry: Any) -> Any:
-    """An int, a slice of ints, None, Ellipsis, a plain array or a traced one."""
+    """An int, a slice, None, Ellipsis, a plain array or a traced one."""
     if entry is None or entry is Ellipsis:
         return entry
     if type(entry) is slice:
-        bounds = (entry.start, entry.stop, entry.step)
-        return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+        step = None if entry.step is None else operator.index(entry.step)
+        return slice(_read_bound(entry.start), _read_bound(entry.stop), step)
     if holds_traced(entry):
         array = renewed(traced(entry))  # Later writes to the index must not show.
         if array.dtype.kind not in "biu":
@@ -73,14 +75,26 @@ def _read_entry(entry: Any) -> Any:
     return array
 
 
+def _read_bound(bound: Any) -> Value | int | None:
+    if is_open(bound) and bound.dtype.kind in "iu" and not bound.ndim:
+        return cast(bound, np.int64).as_value()
+    return None if bound is None else operator.index(bound)
+
+
+def _length(entry: slice, size: int | None) -> int | None:
+    is_known = size is not None and Value not in (type(entry.start), type(entry.stop))
+    return len(range(size or 0)[entry]) if is_known else None
+
+
 def _is_mask(entry: Any) -> bool:
     return hasattr(entry, "dtype") and entry.dtype.kind == "b"
 
 
 class Index:
-    """A key, checked against a shape."""
+    """A key, checked against an array's shape."""
 
-    def __init__(self, key: Any, shape: tuple[Any, ...]) -> None:
+    def __init__(self, key: Any, x: TracedArray) -> None:
+        self._x, shape = x, x.sizes
         entries = [_read_entry(entry) for entry in (key if type(key) is tuple else (key,))]
         ellipses = [position for position, entry in enumerate(entries) if entry is Ellipsis]
         spare = len(shape) - sum(map(axes_taken, entries))
@@ -114,7 +128,7 @@ class Index:
         if entry is None or type(entry) is slice:
             self.basic.append(entry)
             self._axis += entry is not None
-            self._sizes.append(size if entry is None or size is None else len(range(size)[entry]))
+            self._sizes.append(size if entry is None else _length(entry, size))
         elif type(entry) is int:
             self.basic.append(entry if size is None else int(self._in_range(np.asarray(entry))))
             self._axis += 1
@@ -129,8 +143,12 @@ class Index:
         else:
             covered = self._shape[self._axis : self._axis + entry.ndim]
             sizes = traced(entry).sizes
-            if any(size not in (0, wanted) for size, wanted in zip(sizes, covered, strict=True)):
-                raise IndexError(f"boolean index of shape {sizes} did not match {covered}")
+            for own, (size, wanted) in enumerate(zip(sizes, covered, strict=True)):
+                if None in (size, wanted):
+                    fits = count_of(traced(entry), own) == count_of(self._x, self._axis + own)
+                    entry = require(traced(entry), fits, "boolean index did not match the array")
+                elif size not in (0, wanted):
+                    raise IndexError(f"boolean index of shape {sizes} did not match {covered}")
             for coordinates in np.nonzero(entry):
                 self._add_coordinates(coordinates)
 
@@ -161,11 +179,15 @@ class Index:
         return with_sizes(wrap(strided_slice(_located(x), self.basic)), self._sizes)
 
     def _with_window(self, x: TracedArray, window: TracedArray) -> TracedArray:
-        if self._is_whole:
-            return window
-        return with_sizes(
-            wrap(strided_slice_update(_located(x), self.basic, window.as_value())), x.sizes
-        )
+        return window if self._is_whole else self._updated(x, window)
+
+    def _updated(self, x: TracedArray, value: TracedArray) -> TracedArray:
+        updated = strided_slice_update(_located(x), self.basic, value.as_value())
+        return with_sizes(wrap(updated), x.sizes)
+
+    @property
+    def _other_sizes(self) -> list[Any]:
+        return [size for axis, size in enumerate(self._sizes) if axis not in self.axes]
 
     @property
     def _is_one_point(self) -> bool:
@@ -189,7 +211,7 @@ class Index:
             sizes = broadcast_sizes(*(array.sizes for array in arrays))
         except ValueError as error:
             raise IndexError(f"indexing arrays could not be broadcast together: {error}") from None
-        if None not in sizes:
+        if all(array.is_static for array in arrays):
             arrays = [np.broadcast_to(array, sizes) for array in arrays]
         elif len(arrays) > 1:
             zeros = sum(array * 0 for array in arrays)
@@ -212,6 +234,10 @@ class Index:
     def write(self, x: TracedArray, value: TracedArray, scatter: str = "_Put") -> TracedArray:
         """What `x` holds afterwards. `value` has its dtype."""
         window = self._window(x)
+        if not (window.is_static or self.axes or scatter != "_Put"):
+            return self._updated(x, value)
+        if not window.is_static and (None in self._other_sizes or not self.axes):
+            raise unsupported("this write to a part whose size depends on values", "Use np.where")
         if self._is_one_point:
             *stages, old = self._narrowed(window)
             value = fitted(value, old.shape)
@@ -281,11 +307,11 @@ def get_item(x: TracedArray, key: Any) -> Any:
         raise TypeError(f"{x.__class__.__name__!r} object is not subscriptable")
     if is_traced(key) and _is_mask(key):
         whole, mask = (_merged(x, key), np.ravel(key)) if _is_wide_mask(key, x) else (x, key)
-        chosen = fresh(Index(mask, whole.sizes).read(whole))
+        chosen = fresh(Index(mask, whole).read(whole))
         note_selection(chosen, x, key)
         return chosen
     x, key = with_moving_windows(x, key)
-    index = Index(key, x.sizes)
+    index = Index(key, x)
     result = view_of(x, index.read, index.write) if index.is_view else fresh(index.read(x))
     return result if result.ndim or index.has_ellipsis else wrap(result.as_value())
 
@@ -320,9 +346,9 @@ def set_item(x: TracedArray, key: Any, value: Like) -> None:
             return
     if _is_wide_mask(key, x):
         merged = _merged(x, key)
-        changed = Index(np.ravel(key), merged.shape).write(merged, value).reshape(x.shape)
+        changed = Index(np.ravel(key), merged).write(merged, value).reshape(x.shape)
     else:
-        changed = Index(key, x.shape).write(x, value)
+        changed = Index(key, x).write(x, value)
     x.write(changed.as_value())
 
 
@@ -342,7 +368,7 @@ def at(ufunc: Any, x: Like, key: Any, operand: Like = None) -> Any:
     dtype = np.result_type(target, operand)
     if target.dtype.kind == "b" or (dtype != target.dtype and dtype.kind != target.dtype.kind):
         raise unsupported(f"np.{ufunc.__name__}.at of {dtype} into {target.dtype}", "Use .astype()")
-    updated = Index(key, x.shape).write(x, assignable(operand, x.dtype), SCATTERS[ufunc])
+    updated = Index(key, x).write(x, assignable(operand, x.dtype), SCATTERS[ufunc])
     return target.write(updated.as_value())
 
 

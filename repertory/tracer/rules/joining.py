@@ -13,7 +13,7 @@ from repertory.tracer.array import (
     cast,
     fresh,
     holds_traced,
-    is_traced,
+    is_open,
     op,
     traced,
     with_sizes,
@@ -199,8 +199,10 @@ def _picked(x: TracedArray, axis: int, places: Any) -> Any:
 
 @rule("repeat")
 def repeat(a: Like, repeats: Any, axis: Any = None) -> Any:
-    counts = np.asarray(repeats)
     x, axis = (np.ravel(traced(a)), 0) if axis is None else (np.atleast_1d(traced(a)), axis)
+    if is_open(repeats):
+        return np.take(x, delegate("repeat", np.arange(x.shape[axis]), repeats), axis)
+    counts = np.asarray(repeats)
     if counts.ndim or counts < 0:
         return _rearranged(x, axis, lambda places: np.repeat(places, counts))
     axis = one_axis(axis, x.ndim)
@@ -212,9 +214,9 @@ def repeat(a: Like, repeats: Any, axis: Any = None) -> Any:
 @rule("delete")
 def delete(arr: Like, obj: Any, axis: Any = None) -> Any:
     x, axis = _with_axis(arr, axis)
-    if _is_open(obj) and obj.dtype.kind == "b":
+    if is_open(obj) and obj.dtype.kind == "b":
         return x[(*[slice(None)] * axis, ~obj)]
-    if _is_open(obj) and not obj.ndim:
+    if is_open(obj) and not obj.ndim:
         kept = np.arange(x.shape[axis] - 1)
         return np.take(x, kept + (kept >= _place(obj, x.shape[axis], x.shape[axis])), axis)
     gone = _places(obj, x.shape[axis], x.shape[axis])
@@ -228,7 +230,7 @@ def delete(arr: Like, obj: Any, axis: Any = None) -> Any:
 def insert(arr: Like, obj: Any, values: Like, axis: Any = None) -> Any:
     x, axis = _with_axis(arr, axis)
     size, new = x.shape[axis], cast(values, x.dtype)
-    if _is_open(obj) and not obj.ndim:
+    if is_open(obj) and not obj.ndim:
         joined, place = insert(x, size, new, axis), _place(obj, size, size + 1)
         slots, count = np.arange(joined.shape[axis]), joined.shape[axis] - size
         later = np.where(slots < place + count, slots - place + size, slots - count)
@@ -247,10 +249,6 @@ def insert(arr: Like, obj: Any, values: Like, axis: Any = None) -> Any:
     parts = array_split(x, places[order], axis)
     added = [new] if len(order) == 1 else [slice_along(new, axis, i, i + 1) for i in order]
     return concatenate([*itertools.chain(*zip(parts, added, strict=False)), parts[-1]], axis)
-
-
-def _is_open(obj: Any) -> bool:
-    return is_traced(obj) and obj.as_value().constant is None
 
 
 def _place(index: TracedArray, size: int, limit: int) -> TracedArray:
@@ -309,16 +307,14 @@ def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> 
         raise ValueError("`pad_width` must be of integers that are not negative")
     if mode == "constant" and options.keys() <= {"constant_values"}:
         return fresh(_pad_with(x, widths, cast(options.get("constant_values", 0), x.dtype)))
-    if mode not in ("edge", "wrap", "reflect", "symmetric") or options not in (
-        {},
-        {"reflect_type": "even"},
-    ):
+    only_copies = mode in ("edge", "wrap", "reflect", "symmetric")
+    if not (only_copies and x.is_static) or options not in ({}, {"reflect_type": "even"}):
         if callable(mode) or mode == "empty":
             raise unsupported(f"np.pad in mode {mode!r}")
         return delegate("pad", x, widths.tolist(), mode, **options)
     for axis, width in enumerate(widths):
         if width.any():
-            x = _extended(x, axis, *width, mode)
+            x = _extended(x, axis, width[0], width[1], mode)
     return fresh(x)
 
 

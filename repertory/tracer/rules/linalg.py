@@ -10,6 +10,7 @@ from repertory.tracer.array import TracedArray, cast, op, traced
 from repertory.tracer.rules.delegated import delegate
 from repertory.tracer.rules.statistics import squared_magnitude
 from repertory.tracer.rules.table import Like, axes_of, inexact, np, require, rule, unsupported
+from repertory.tracer.trace import active_trace
 
 _RESULTS = np.linalg._linalg  # The named tuples have no public name.
 
@@ -140,6 +141,26 @@ def pinv(a: Like, rcond: Like = None, hermitian: bool = False, **options: Any) -
     is_kept = s > traced(1e-15 if rcond is None else rcond)[..., None] * s[..., :1]
     inverses = np.where(is_kept, 1 / np.where(is_kept, s, 1), 0)
     return _adjoint(vh) @ (inverses[..., None] * _adjoint(u))
+
+
+@rule("linalg.lstsq")
+def lstsq(a: Like, b: Like, rcond: Like = None) -> Any:
+    """The solution has a gradient, by way of the pseudo-inverse."""
+    solution, *others = delegate("linalg.lstsq", traced(a), traced(b), rcond)
+    if active_trace().is_differentiated and rcond is None:
+        matrix = cast(a, solution.dtype)
+        solution = pinv(matrix, np.finfo(float).eps * max(matrix.shape)) @ cast(b, matrix.dtype)
+    return solution, *others
+
+
+@rule("polyfit")
+def polyfit(x: Like, y: Like, deg: int, *args: Any, **options: Any) -> Any:
+    fitted = delegate("polyfit", traced(x), traced(y), deg, *args, **options)
+    if args or options or not active_trace().is_differentiated:
+        return fitted
+    powers = np.vander(cast(x, fitted.dtype), deg + 1)
+    scale = norm(powers, axis=0)
+    return (lstsq(powers / scale, y)[0].T / scale).T
 
 
 @rule("linalg.matrix_power", keeps_aliases=True)

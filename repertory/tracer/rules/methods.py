@@ -8,13 +8,21 @@ from typing import Any
 
 from repertory.tracer.array import TracedArray, fresh, op, perhaps_view_of, traced
 from repertory.tracer.given_dtypes import USE_NATIVE_ORDER, possible_dtypes
-from repertory.tracer.rules.table import Like, call_function, np, unsupported, writable
+from repertory.tracer.rules.table import (
+    Like,
+    call_function,
+    np,
+    op_with_sizes,
+    unsupported,
+    writable,
+)
 from repertory.tracer.trace import active_trace, refuse
 
 _SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean "
     "min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
+_MAX_LISTED = 1000  # Each element becomes several nodes.
 _NEEDS_VALUES = (
     "needs values, which a traced array has only when it runs. Keep it an array and return that, "
     "or move this code into an @rp.kernel"
@@ -69,9 +77,20 @@ def _view(x: TracedArray, dtype: Any = None) -> Any:
         return x[...]
     if not all(each.isnative for each in (np.dtype(dtype), *possible_dtypes(x))):
         raise refuse(USE_NATIVE_ORDER)
-    if np.dtype(dtype).itemsize != x.itemsize or "b" in (np.dtype(dtype).kind, x.dtype.kind):
-        raise unsupported(f"a view of {x.dtype} as {np.dtype(dtype)}", "Use .astype()")
-    return perhaps_view_of(x, op("Bitcast", x, type=np.dtype(dtype)))
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "iufc" or x.dtype.kind == "O":
+        raise unsupported(f"a view of {x.dtype} as {dtype}", "Use .astype()")
+    if dtype.itemsize == x.itemsize:
+        return perhaps_view_of(x, op_with_sizes(x.sizes, "Bitcast", x, type=dtype))
+    shape = np.empty((0, *x.shape[-1:]), x.dtype).view(dtype).shape[1:] if x.ndim else (-1,)
+    parts = x.reshape(-1, dtype.itemsize // x.itemsize) if dtype.itemsize > x.itemsize else x
+    return perhaps_view_of(x, op("Bitcast", parts, type=dtype).reshape(x.shape[:-1] + shape))
+
+
+def _to_list(x: TracedArray) -> Any:
+    if x.as_value().constant is not None or x.size > _MAX_LISTED:
+        return x.known(f".tolist() of a large array {_NEEDS_VALUES}").tolist()
+    return [_to_list(row) for row in x] if x.ndim else _item(x)
 
 
 def _one_or_many(arguments: tuple[Any, ...]) -> Any:
@@ -124,6 +143,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "item": _item,
     "reshape": lambda x, *shape, **options: np.reshape(x, _one_or_many(shape), **options),
     "sort": _sort,
+    "tolist": _to_list,
     "transpose": lambda x, *axes: np.transpose(x, _one_or_many(axes) if axes else None),
     "view": _view,
 }
@@ -143,6 +163,7 @@ def attribute(x: TracedArray, name: str) -> Any:
         return PROPERTIES[name](x)
     if name in METHODS:
         return functools.partial(METHODS[name], x)
-    if x.is_weak or name in ("tolist", "tobytes"):
+    if x.is_weak or name == "tobytes":
         return getattr(x.known(f".{name}() {_NEEDS_VALUES}"), name)
-    raise unsupported(f"an array's .{name}")
+    hint = "Use np.lib.stride_tricks.sliding_window_view" if name == "strides" else ""
+    raise unsupported(f"an array's .{name}", hint)

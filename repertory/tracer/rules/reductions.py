@@ -22,8 +22,10 @@ from repertory.tracer.rules.table import (
     reduction_axes,
     require,
     rule,
+    spread_over,
     unsupported,
     vector,
+    write_out,
 )
 from repertory.tracer.trace import active_trace
 
@@ -45,7 +47,7 @@ def _accumulating(a: Like, dtype: Any) -> TracedArray:
 def _masked(x: TracedArray, where: Like, filler: Like) -> TracedArray:
     if where is True:
         return x
-    return traced(np.where(np.broadcast_to(where, x.shape), x, cast(filler, x.dtype)))
+    return traced(np.where(spread_over(where, x), x, cast(filler, x.dtype)))
 
 
 def _total(names: str, name: str, for_booleans: str, combine: Any) -> Callable[..., Any]:
@@ -126,9 +128,9 @@ def _position_of_extreme(names: str, name: str) -> None:
         result = op_with_sizes(sizes, name, flat, along, output_type=np.int64)
         if not keepdims or not x.ndim:
             return result
-        return np.reshape(
-            result, [1 if axis is None or i == along else n for i, n in enumerate(x.sizes)]
-        )
+        return result[
+            tuple(None if axis is None or i == along else slice(None) for i in range(x.ndim))
+        ]
 
 
 def _running(names: str, name: str, combine: Any) -> Callable[..., Any]:
@@ -189,7 +191,7 @@ def mean(
     x = inexact(a) if dtype is None else cast(a, dtype)
     if where is True and x.dtype.kind in "fc":
         return _reduce("Mean", x, axes_of(axis, x.ndim), keepdims)
-    count = np.sum(np.broadcast_to(traced(where), x.shape), axis, keepdims=keepdims)
+    count = np.sum(spread_over(where, x), axis, keepdims=keepdims)
     return cast(np.sum(x, axis, x.dtype, keepdims=keepdims, where=where) / count, x.dtype)
 
 
@@ -256,8 +258,11 @@ def accumulate(ufunc: Any, a: Like, axis: Any = 0, dtype: Any = None, out: Any =
     if ufunc in (np.add, np.multiply):
         running = np.cumsum if ufunc is np.add else np.cumprod
         return call_function(running, (a, one_axis(axis, a.ndim), dtype, out and out[0]), {})
-    if out is not None or ufunc not in ACCUMULATORS:
+    if ufunc not in ACCUMULATORS:
         return NotImplemented
+    if out is not None:
+        result = accumulate(ufunc, a, axis, out[0].dtype if dtype is None else dtype)
+        return write_out(out[0], result, "unsafe", may_broadcast=False)
     x, axis = (np.ravel(a), 0) if axis is None else (traced(a), one_axis(axis, a.ndim))
     x = cast(x, ufunc.resolve_dtypes((x.dtype, x.dtype, None))[2] if dtype is None else dtype)
     if x.dtype.kind == "b" and ufunc in _AS_EXTREME:

@@ -10,6 +10,7 @@ from repertory.tracer.array import (
     TracedArray,
     cast,
     fresh,
+    is_open,
     op,
     perhaps_view_of,
     traced,
@@ -19,6 +20,7 @@ from repertory.tracer.given_dtypes import possible_dtypes, seen_dtype
 from repertory.tracer.rules.table import (
     Like,
     axes_of,
+    count_of,
     integers,
     np,
     one_axis,
@@ -38,6 +40,15 @@ def reshaped(x: TracedArray, shape: Sequence[int]) -> TracedArray:
     return x if x.sizes == tuple(shape) else traced(op("Reshape", x, vector(shape)))
 
 
+def open_shape(shape: Any) -> tuple[list[int | None], TracedArray] | None:
+    """If a size in it depends on values: what is known of the sizes, and the shape as a vector."""
+    sizes = list(shape) if type(shape) in (tuple, list) else [shape]
+    if not any(is_open(size) and not size.ndim for size in sizes):
+        return None
+    known = [None if is_open(size) or size < 0 else operator.index(size) for size in sizes]
+    return known, np.stack([traced(size) for size in sizes], dtype=np.int64)
+
+
 def _reshaped_view(x: TracedArray, shape: Sequence[int]) -> TracedArray:
     return view_of(
         x, lambda whole: reshaped(whole, shape), lambda whole, part: reshaped(part, whole.shape)
@@ -52,7 +63,10 @@ def _is_in_c_order(x: TracedArray) -> bool:
 def reshape(
     a: Like, /, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None
 ) -> Any:
-    x, wanted = traced(a), integers(newshape if shape is None else shape)
+    x, shape = traced(a), newshape if shape is None else shape
+    if order in ("C", None) and (given := open_shape(shape)):
+        return perhaps_view_of(x, op_with_sizes(given[0], "Reshape", x, given[1]))
+    wanted = integers(shape)
     if order == "F":
         result = reshaped(x.T, np.reshape(placeholder(x), wanted).shape[::-1]).T
         return fresh(result) if copy else perhaps_view_of(x, result)
@@ -88,19 +102,20 @@ def squeeze(a: Like, axis: Any = None) -> Any:
 
 @rule("expand_dims", keeps_aliases=True)
 def expand_dims(a: Like, axis: Any) -> Any:
-    return _reshaped_view(traced(a), np.expand_dims(placeholder(traced(a)), axis).shape)
+    return _with_more_axes(traced(a), lambda x: np.expand_dims(x, axis))
+
+
+def _with_more_axes(x: TracedArray, function: Callable[..., Any]) -> Any:
+    if x.is_static:
+        return _reshaped_view(x, function(placeholder(x)).shape)
+    sizes = function(np.empty((0,) * x.ndim)).shape
+    return x[tuple(None if size else slice(None) for size in sizes)]
 
 
 def _at_least(function: Callable[..., Any]) -> None:
-    def with_axes(x: TracedArray) -> Any:
-        if x.is_static:
-            return _reshaped_view(x, function(placeholder(x)).shape)
-        sizes = function(np.empty((0,) * x.ndim)).shape
-        return x[tuple(None if size else slice(None) for size in sizes)]
-
     @rule(function.__name__, keeps_aliases=True)
     def at_least(*arrays: Like) -> Any:
-        results = [with_axes(traced(x)) for x in arrays]
+        results = [_with_more_axes(traced(x), function) for x in arrays]
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -149,6 +164,11 @@ def moveaxis(a: Like, source: Any, destination: Any) -> Any:
     for place, axis in sorted(zip(destinations, sources, strict=True)):
         order.insert(place, axis)
     return transpose(a, order)
+
+
+@rule("rollaxis", keeps_aliases=True)
+def rollaxis(a: Like, axis: int, start: int = 0) -> Any:
+    return transpose(a, np.rollaxis(np.empty(range(traced(a).ndim)), axis, start).shape)
 
 
 @rule("broadcast_to", keeps_aliases=True)
@@ -250,7 +270,8 @@ def astype(x: Like, dtype: Any, /, *, copy: bool = True, device: Any = None) -> 
 
 @rule("shape")
 def shape(a: Like) -> tuple[int, ...]:
-    return traced(a).shape
+    x = traced(a)
+    return tuple(count_of(x, axis) for axis in range(x.ndim))
 
 
 @rule("ndim")
@@ -260,7 +281,7 @@ def ndim(a: Like) -> int:
 
 @rule("size")
 def size(a: Like, axis: Any = None) -> Any:
-    return np.size(placeholder(traced(a)), axis)
+    return count_of(traced(a), axis)
 
 
 @rule("iscomplexobj")

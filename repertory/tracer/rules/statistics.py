@@ -5,7 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from repertory.tracer.array import TracedArray, cast, traced
-from repertory.tracer.rules.table import Like, axes_of, count_of, inexact, np, require, rule
+from repertory.tracer.rules.table import (
+    Like,
+    axes_of,
+    count_of,
+    inexact,
+    np,
+    require,
+    rule,
+    spread_over,
+)
 
 
 def squared_magnitude(x: Like) -> Any:
@@ -35,7 +44,7 @@ def _spread(names: str, *, skips_nans: bool, is_root: bool) -> None:
         if where is True:
             count = count_of(x, axis)
         else:
-            count = np.sum(np.broadcast_to(traced(where), x.shape), axis, keepdims=keepdims)
+            count = np.sum(spread_over(where, x), axis, keepdims=keepdims)
         freedom = np.maximum(count - (ddof if correction is None else correction), 0)
         if skips_nans and traced(a).dtype.kind in "fc":
             freedom = np.where(freedom > 0, freedom, np.nan)
@@ -80,10 +89,12 @@ def _aligned(weights: TracedArray, x: TracedArray, axis: Any) -> Any:
     if axis is None:
         raise TypeError("Axis must be specified when shapes of a and weights differ.")
     axes = axes_of(axis, x.ndim)
-    if weights.shape != tuple(x.shape[i] for i in axes):
+    if weights.sizes != tuple(x.sizes[i] for i in axes) and weights.shape != tuple(
+        x.shape[i] for i in axes
+    ):
         raise ValueError("Shape of weights must be consistent with shape of a along the axis.")
-    sizes = [size if i in axes else 1 for i, size in enumerate(x.shape)]
-    return weights.transpose(np.argsort(axes)).reshape(sizes)
+    key = tuple(slice(None) if i in axes else None for i in range(x.ndim))
+    return weights.transpose(np.argsort(axes))[key]
 
 
 @rule("cov")
@@ -110,7 +121,7 @@ def cov(
     factors = [cast(w, np.float64) for w in (fweights, aweights) if w is not None]
     if not factors:
         weighted = centred = x - x.mean(1, keepdims=True)
-        freedom = max(x.shape[1] - ddof, 0)
+        freedom = cast(np.maximum(count_of(x, 1) - ddof, 0), np.finfo(x.dtype).dtype)
     else:
         weights = factors[0] * factors[1] if len(factors) == 2 else factors[0]
         weights = require(weights, np.min(np.stack(factors)) >= 0, "weights cannot be negative")

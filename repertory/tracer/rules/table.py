@@ -42,6 +42,8 @@ class Rule(NamedTuple):
 
 
 RULES: dict[Callable[..., Any], Rule] = {}
+OPEN_SIZE_RULES: dict[Callable[..., Any], Rule] = {}
+"""These come first for an array whose size depends on values."""
 NAMES: set[str] = set()
 """Of all that have a rule, in any version of NumPy."""
 UFUNC_METHODS: dict[str, Callable[..., Any]] = {}
@@ -80,6 +82,8 @@ def call_function(
 ) -> Any:
     if (found := RULES.get(function)) is None:
         return _call_on_known_values(function, args, kwargs)
+    if function in OPEN_SIZE_RULES and any(is_traced(x) and not x.is_static for x in args):
+        found = OPEN_SIZE_RULES[function]
     try:
         result = found.apply(*args, **kwargs)
     except TypeError:
@@ -171,6 +175,13 @@ def broadcast_sizes(*shapes: tuple[Any, ...]) -> tuple[Any, ...]:
     known = np.broadcast_shapes(*([1 if n is None else n for n in shape] for shape in shapes))
     columns = zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True)
     return tuple(None if n == 1 and None in c else n for n, c in zip(known, columns, strict=True))
+
+
+def spread_over(mask: Like, x: TracedArray) -> Any:
+    """`mask`, in the shape of `x`."""
+    if x.is_static:
+        return np.broadcast_to(traced(mask), x.shape)
+    return np.ones_like(x, bool) & mask
 
 
 def one_axis(axis: Any, ndim: int) -> int:
