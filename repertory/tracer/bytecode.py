@@ -130,9 +130,9 @@ def rebound_names(code: CodeType) -> set[str]:
 
 
 def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
-    """A copy that adds `CALLED` to the name of a global where it calls one of `callees`, or a
-    class's function, through it: in `int(x)`, `np.int8(x)` and `Model.f(x)`, but not in
-    `x.astype(int)`."""
+    """A copy that adds `CALLED` to the name of a global where it calls one of `callees`, a
+    class or a class's function through it: in `int(x)`, `np.int8(x)`, `Model()` and `Model.f(x)`,
+    but not in `x.astype(int)`."""
     names, changed = list(code.co_names), bytearray(code.co_code)
     instructions = instructions_of(code)
     calls = {start_of(i) for i in instructions if i.opname.startswith("CALL")} - {None}
@@ -142,7 +142,7 @@ def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
         if load.argval.endswith(CALLED):  # The function was defined inside such a copy.
             continue
         is_member = following.opname in _LOADS_ATTRIBUTE
-        may_be_class = is_member and load.argval.lstrip("_")[:1].isupper()
+        may_be_class = load.argval.lstrip("_")[:1].isupper()
         if may_be_class or (following if is_member else load).argval in callees:
             marked = load.argval + CALLED
             names += [marked] * (marked not in names)

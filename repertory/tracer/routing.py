@@ -94,7 +94,12 @@ class Routed:
         self._stand_in = stand_in
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._function, name)
+        member = getattr(self._function, name)
+        if name not in ("accumulate", "outer", "reduce"):
+            return member
+        return lambda x, *args, **options: member(
+            traced(x) if type(x) in (list, tuple) and holds_traced(x) else x, *args, **options
+        )
 
     def __eq__(self, other: object) -> bool:
         return bool(self._function == (other._function if type(other) is Routed else other))

@@ -11,6 +11,7 @@ from __future__ import annotations
 import abc
 import builtins
 import functools
+import inspect
 import operator
 import sys
 import types
@@ -66,7 +67,7 @@ class Widener:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._copies: dict[int, tuple[Any, Any]] = {}  # With the original, so that its id lasts.
-        self._twin_classes: dict[type, Any] = {}
+        self.twin_class = functools.cache(_twin_class)
         self._containers: list[tuple[Any, list[Any]]] = []
 
     def widen(self, value: Any, depth: int = 0) -> Any:
@@ -113,9 +114,7 @@ class Widener:
 
     def _twin(self, instance: Any) -> Any:
         """An object with the very same attributes, which it widens as they are read."""
-        if (kind := type(instance)) not in self._twin_classes:
-            self._twin_classes[kind] = _twin_class(kind)
-        twin = object.__new__(self._twin_classes[kind])
+        twin = object.__new__(self.twin_class(type(instance), widened))
         object.__setattr__(twin, "__dict__", vars(instance))
         return twin
 
@@ -193,7 +192,7 @@ def _for_calling(value: Any) -> Any:
     if value is np:
         return _Namespace(np, _for_calling)
     if isinstance(value, type) and not is_library_class(value):
-        return _Namespace(value)
+        return _Class(value)
     if type(value) in (type, types.BuiltinFunctionType):
         if value in _INSPECTORS:
             return _INSPECTORS[value]
@@ -205,7 +204,9 @@ def _for_calling(value: Any) -> Any:
 def _type(*args: Any, **kwargs: Any) -> Any:
     if len(args) != 1:
         return type(*args, **kwargs)
-    return args[0].__class__ if is_traced(args[0]) else type(original(args[0]))
+    (value,) = args
+    stands_in = is_traced(value) or _IS_TWIN in vars(type(value))
+    return value.__class__ if stands_in else type(original(value))
 
 
 def _super(*args: Any) -> Any:
@@ -252,6 +253,31 @@ class _Namespace:
         return object.__getattribute__(self, "real")(*args, **kwargs)
 
 
+class _Class(_Namespace):
+    """An object that is made during the trace has widened methods, and its own attributes."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return object.__getattribute__(self, "real")[key]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        kind, trace = object.__getattribute__(self, "real"), current_trace()
+        is_plain_class = _can_have_twin(kind) and kind.__new__ is object.__new__
+        if (
+            trace is None
+            or not is_plain_class
+            or trees.is_dataclass(kind)
+            or inspect.isabstract(kind)
+        ):
+            return kind(*args, **kwargs)
+        instance = object.__new__(trace.attempt.widener.twin_class(kind, _if_method))
+        widened(kind.__init__)(instance, *args, **kwargs)
+        return instance
+
+
+def _if_method(value: Any) -> Any:
+    return widened(value) if type(value) is types.MethodType else value
+
+
 def _can_have_twin(kind: type) -> bool:
     """Whether all its state is in its `__dict__`, and a subclass of it goes unnoticed."""
     if type(kind) not in (type, abc.ABCMeta) or _IS_TWIN in vars(kind):
@@ -265,11 +291,11 @@ def _can_have_twin(kind: type) -> bool:
     )
 
 
-def _twin_class(kind: Any) -> Any:
+def _twin_class(kind: Any, widen: Callable[[Any], Any]) -> Any:
     def get(self: Any, name: str) -> Any:
         if name.startswith("__"):
             return kind if name == "__class__" else kind.__getattribute__(self, name)
-        return widened(kind.__getattribute__(self, name))
+        return widen(kind.__getattribute__(self, name))
 
     members: dict[str, Any] = {
         "__slots__": (),

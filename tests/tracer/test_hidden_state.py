@@ -210,3 +210,30 @@ class MorePairs(Pairs):
 
 def test_helpers_called_through_a_class_or_super(run):
     check(run, MorePairs(), X)
+
+
+class Dense:
+    def __init__(self, size):
+        self.bias, self.steps = np.zeros(size), [np.tanh]
+
+    def learn(self, x):
+        self.steps.append(np.exp)
+        self.bias -= np.array([x[0], x[1]])
+
+    def __call__(self, x):
+        return self.steps[-1](x[:2] + self.bias)
+
+
+class Denser(Dense):
+    def __init__(self):
+        super().__init__(2)
+
+
+def test_objects_made_inside_the_function(run):
+    def function(x):
+        layers = [Dense(2), Denser()]
+        for layer in layers:
+            layer.learn(x)
+        return [(f(x), type(f) is Dense, isinstance(f, Denser), f == layers[0]) for f in layers]
+
+    check(run, function, X)

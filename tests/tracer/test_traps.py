@@ -494,7 +494,7 @@ def _swallows_the_error(x):
         (lambda x: np.tile(x, 300).tolist(), ["@rp.kernel"]),
         (lambda x: [1, 2][x.argmax()], ["np.take"]),
         (lambda x: x[:: x.argmax()], ["@rp.kernel"]),
-        (lambda x: np.eye(len(x[x > 0])), ["np.eye", "@rp.kernel"]),
+        (lambda x: np.tri(len(x[x > 0])), ["np.tri", "@rp.kernel"]),
         (lambda x: x[x > 0][x[x > 1] > 2], ["boolean index"]),
         (lambda x: list(x[x > 0]), ["np.where"]),
         (lambda x: print("%.2f" % x.sum()), ["f-string"]),  # noqa: UP031

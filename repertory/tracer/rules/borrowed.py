@@ -20,14 +20,18 @@ from repertory.tracer.trace import active_trace
 from repertory.tracer.user_code import user_line
 
 _SAME_NAME = "sqrt exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs hypot copysign"
-_SAME_NAME += " cbrt exp2 degrees radians"
+_SAME_NAME += " cbrt exp2 fmod degrees radians"
 _MATH_UFUNCS = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
     "asin": np.arcsin,
     "acos": np.arccos,
     "atan": np.arctan,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
     "atan2": np.arctan2,
     "pow": np.power,
     "erf": lambda x: op("Erf", x),
+    "lgamma": lambda x: op("Lgamma", x),
     "erfc": lambda x: op("Erfc", x),
 }
 
@@ -197,7 +201,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "builtins.max": _extreme(operator.gt, np.nanmax),
     "builtins.min": _extreme(operator.lt, np.nanmin),
     **{f"numpy.{name}": _to_scalar_type(np.dtype(name)) for name in SCALAR_TYPES},
-    **{f"math.{name}": _whole(getattr(np, name)) for name in ("ceil", "floor")},
+    **{f"math.{name}": _whole(getattr(np, name)) for name in ("ceil", "floor", "trunc")},
     **{f"math.{name}": _test(getattr(np, name)) for name in ("isfinite", "isinf", "isnan")},
     **{f"math.{name}": _from_math(name) for name in _MATH_UFUNCS},
     "scipy.special.logsumexp": _logsumexp,

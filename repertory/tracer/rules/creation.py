@@ -143,14 +143,29 @@ def arange(*bounds: Like, dtype: Any = None, **named: Any) -> TracedArray:
     return fresh(traced(op_with_sizes((None,), "Range", start, stop, step), dtype))
 
 
-def _of_known_size(function: Callable[..., Any]) -> None:
-    @rule(function.__name__, keeps_aliases=True)
-    def make(*args: Any, **kwargs: Any) -> TracedArray:
-        return _made_by_numpy(function, *args, **kwargs)
+@rule("tri", keeps_aliases=True)
+def tri(*args: Any, **kwargs: Any) -> TracedArray:
+    return _made_by_numpy(np.tri, *args, **kwargs)
 
 
-for _function in (np.eye, np.identity, np.tri):
-    _of_known_size(_function)
+@rule("eye", keeps_aliases=True)
+def eye(
+    N: Like,
+    M: Like = None,
+    k: Like = 0,
+    dtype: Any = float,
+    order: Any = "C",
+    *,
+    device: Any = None,
+) -> TracedArray:
+    if not any(map(is_open, (N, M, k))):
+        return _made_by_numpy(np.eye, N, M, k, dtype, order)
+    return fresh(cast(arange(N)[:, None] + k == arange(N if M is None else M), dtype))
+
+
+@rule("identity", keeps_aliases=True)
+def identity(n: Like, dtype: Any = None) -> TracedArray:
+    return eye(n, dtype=dtype)
 
 
 @rule("linspace")
@@ -163,18 +178,18 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    (count,) = np.linspace(0, 1, num).shape
+    count = num if is_open(num) else len(np.broadcast_to(0, num))
     start, stop = (cast(x, np.result_type(start, stop, 1.0)) for x in (start, stop))
     span, divisions = stop - start, count - 1 if endpoint else count
-    step = span / divisions if divisions > 0 else np.nan
-    places = np.arange(count, dtype=span.dtype).reshape(-1, *[1] * span.ndim)
-    points = places * (step if divisions > 0 else span) + start
-    if endpoint and count > 1:
-        points[-1] = stop
+    step = span / cast(np.maximum(divisions, 1), span.dtype)
+    places = arange(count)[(..., *[None] * span.ndim)]
+    points = cast(places, span.dtype) * step + start
+    if endpoint:
+        points = np.where(places == np.maximum(divisions, 1), stop, points)
     if dtype is not None:
         points = cast(np.floor(points) if np.dtype(dtype).kind in "iu" else points, dtype)
     points = np.moveaxis(points, 0, axis)
-    return (points, step) if retstep else points
+    return (points, step if divisions > 0 else np.nan) if retstep else points
 
 
 @rule("logspace")

@@ -23,6 +23,7 @@ from repertory.tracer.rules.indexing import fitted, wrapped
 from repertory.tracer.rules.shapes import placeholder, reshaped, spread
 from repertory.tracer.rules.table import (
     Like,
+    count_of,
     integers,
     np,
     one_axis,
@@ -360,7 +361,7 @@ def diag(v: Like, k: int = 0) -> Any:
         return np.diagonal(x, k)
     if x.ndim != 1:
         raise ValueError("Input must be 1- or 2-d.")
-    square = np.where(np.eye(len(x), dtype=bool), x, np.zeros((), x.dtype))
+    square = np.where(np.eye(count_of(x, 0), dtype=bool, like=x), x, np.zeros((), x.dtype))
     return np.pad(square, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
 
 
