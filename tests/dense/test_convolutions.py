@@ -7,7 +7,15 @@ import pytest
 
 from repertory.graph.value import ops
 from tests.dense.random_cases import whole_numbers
-from tests.native.compiling import build, check, compiled, run, specialized
+from tests.native.compiling import (
+    assert_same,
+    build,
+    check,
+    compiled,
+    on_each_cpu,
+    run,
+    specialized,
+)
 
 SAME = {"strides": [1, 1, 1, 1], "padding": "SAME"}
 
@@ -53,6 +61,40 @@ def test_a_residual_network_is_one_call(size):
         return ops.Conv2D(layer(x, 3, 3, 24, 8), whole_numbers(5, 5, 8, 1), **SAME)
 
     check(function, whole_numbers(2, size, size, 3))
+
+
+@on_each_cpu
+@pytest.mark.parametrize(
+    ("shape", "outputs", "padding", "dtype"),
+    [
+        ((1, 14, 14, 32), 128, "SAME", np.float32),
+        ((3, 9, 12, 35), 41, "VALID", np.float32),
+        ((2, 2, 31, 48), 32, "SAME", np.float64),
+    ],
+)
+def test_three_by_three_with_many_channels(shape, outputs, padding, dtype, cpu):
+    x = whole_numbers(*shape, dtype=dtype)
+    filters = whole_numbers(3, 3, shape[-1], outputs, dtype=dtype)
+
+    def function(x):
+        y = ops.Conv2D(x, filters, strides=[1, 1, 1, 1], padding=padding)
+        return [y, ops.Conv2DBackpropInput(shape, filters, y, strides=[1] * 4, padding=padding)]
+
+    native, graph = check(function, x, cpu=cpu), specialized(build(function, x))
+    x[0, 1, 5, 3] = np.inf
+    assert_same(run(native, x), run(graph, x))
+
+
+def test_three_by_three_is_about_as_accurate_as_numpy():
+    rng = np.random.default_rng(0)
+    x, filters = rng.random((1, 12, 12, 256), "f4"), rng.standard_normal((3, 3, 256, 64), "f4")
+    graph, precise = (
+        specialized(build(lambda x: ops.Conv2D(x, filters.astype(x.dtype), **SAME), given))
+        for given in (x, x.astype("f8"))
+    )
+    exact = run(precise, x.astype("f8"))[0]
+    ours, numpys = (np.std(run(each, x)[0] - exact) for each in (compiled(graph), graph))
+    assert ours < 3 * numpys
 
 
 def test_windows_are_not_copied():

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -421,3 +421,10 @@ class Code:
             self.jump_if(position >= end, done)
             yield position
             counter.set(self.assign(f"add nsw {position}, {step}", INT64))
+
+    def by_vectors(self, count: int, lanes: int, body: Callable[[Index, int], None]) -> None:
+        """Call `body(position, lanes)` in a loop, and again for any shorter vector at the end."""
+        with self.loop(0, count - count % lanes, lanes) as position:
+            body(position, lanes)
+        if count % lanes:
+            body(count - count % lanes, count % lanes)

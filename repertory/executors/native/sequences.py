@@ -114,19 +114,16 @@ class Scatter(Step):
         (rows, updates, target), dtype = span.pointers, self._updates.dtype
         lanes = code.target.vector_bytes // dtype.itemsize
 
-        def combine(source: Index, place: Index, count: int) -> None:
-            if self._updates.size == 1:
-                new = code.load(updates, dtype).splat(count)
-            else:
-                new = code.load(updates, dtype, source, lanes=count)
-            old = code.load(target, dtype, place, lanes=count)
-            code.store(self._combine(old, new), target, place)
-
-        vectored = self._width - self._width % lanes
         with code.loop(span.begin, span.end) as row:
             source = row * self._width
             place = code.load(rows, self.accesses[0].view.dtype, row) * self._width
-            with code.loop(0, vectored, lanes) as column:
-                combine(source + column, place + column, lanes)
-            if vectored < self._width:
-                combine(source + vectored, place + vectored, self._width - vectored)
+
+            def combine(column: Index, count: int) -> None:
+                if self._updates.size == 1:
+                    new = code.load(updates, dtype).splat(count)
+                else:
+                    new = code.load(updates, dtype, source + column, lanes=count)
+                old = code.load(target, dtype, place + column, lanes=count)
+                code.store(self._combine(old, new), target, place + column)
+
+            code.by_vectors(self._width, lanes, combine)

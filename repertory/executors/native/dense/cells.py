@@ -167,7 +167,7 @@ class Contraction(Step):
         axes, ranges = self._tiling.outputs, {}
         is_one_call = isinstance(span.end, int)
         if is_one_call and self._weight_bytes <= L1_BYTES:  # Cells would serve no purpose.
-            self._write_box(code, span, [_part(axis, axis.size, 0) for axis in axes])
+            self._write_box(code, span, [*map(Range.whole, axes)])
             return
         with code.loop(span.begin, span.end, self.grain) as row:
             cell = row / self.grain
@@ -180,13 +180,15 @@ class Contraction(Step):
 
     def _write_box(self, code: Code, span: Span, ranges: Sequence[Range]) -> None:
         lookaheads = [self._lookahead(operand) for operand in (LEFT, RIGHT)]
+        pairs = zip(self._tiling.outputs, self._blocks, strict=True)
+        reuses = math.prod(ceiling(block, axis.tile) for axis, block in pairs if axis.is_row)
         writer = KernelWriter(
-            code, self._tiling, self._dtype, lookaheads, is_padded=self._is_padded
+            code, self._tiling, self._dtype, lookaheads, is_padded=self._is_padded, reuses=reuses
         )
         (outer, *inner), block = self._tiling.depths, self._depth_block()
         outputs = [ranges[number] for number in self._loop_order()]
         with code.loop(0, outer.size, block) as begin:
-            depths = [_part(outer, block, begin), *(_part(axis, axis.size, 0) for axis in inner)]
+            depths = [_part(outer, block, begin), *map(Range.whole, inner)]
             writer.write(span.pointers, outputs, depths, begin > 0 if block < outer.size else None)
 
 
@@ -203,7 +205,7 @@ def _block_of(axis: Axis, wanted: int) -> int:
 
 def _part(axis: Axis, block: int, begin: Index) -> Range:
     if block >= axis.size:
-        return Range(axis, 0, axis.size, axis.size % axis.tile)
+        return Range.whole(axis)
     if axis.size % block:
         return Range(axis, begin, (begin + block).at_most(axis.size), axis.size % axis.tile)
     return Range(axis, begin, begin + block, block % axis.tile)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from repertory.executors.native.dense import forms
+from repertory.executors.native.dense import forms, winograd
 from repertory.executors.native.dense.packing import reshaped
 from repertory.executors.native.dense.windows import enter, leave, padded, patches
 from repertory.executors.native.plan import Plan, require_known, rule, shape_of
@@ -30,6 +30,8 @@ def _forward(plan: Plan, node: Node, x: View, filter: View) -> View:
 
 
 def convolve(plan: Plan, x: View, filters: View, window: Window) -> View:
+    if winograd.suits(x, filters, window):
+        return winograd.convolve(plan, x, filters, window)
     *pixels, channels = x.shape
     depth, outputs = filters.shape[-2:]
     if depth == 1 and 1 < channels < outputs:  # Repeating channels lets lanes run across groups.

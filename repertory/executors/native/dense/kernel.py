@@ -9,8 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from repertory.executors.native import tiles
-from repertory.executors.native.dense.tiling import LEFT, RESULT, RIGHT, Axis, Tiling
-from repertory.executors.native.ir import Code, Index, Register, Variable
+from repertory.executors.native.dense.tiling import (
+    L2_BYTES,
+    LEFT,
+    RESULT,
+    RIGHT,
+    Axis,
+    Tiling,
+    ceiling,
+)
+from repertory.executors.native.ir import BYTE, LINE_BYTES, Code, Index, Register, Variable
 from repertory.graph.tensors import BOOL, INT32, DType
 
 Pointers = Sequence[Register]
@@ -23,6 +31,10 @@ class Range(NamedTuple):
     begin: Index
     end: Index
     left_over: int
+
+    @classmethod
+    def whole(cls, axis: Axis) -> Range:
+        return cls(axis, 0, axis.size, axis.size % axis.tile)
 
 
 class _Place(NamedTuple):
@@ -40,6 +52,7 @@ class KernelWriter:
     """With `is_padded`, the right operand has zeros up to a whole vector.
 
     Each operand is prefetched as far ahead as its entry in `lookaheads`, unless that is 0.
+    `reuses` counts the tiles that read one panel of the right operand, one after another.
     """
 
     def __init__(
@@ -50,7 +63,10 @@ class KernelWriter:
         lookaheads: Sequence[int],
         *,
         is_padded: bool,
+        reuses: int,
     ) -> None:
+        self._reuses = reuses
+        self._upcoming: Variable | None = None
         self._lookaheads = lookaheads
         self._code = code
         self._tiling = tiling
@@ -68,12 +84,32 @@ class KernelWriter:
         continues: Register | None,
     ) -> None:
         """The ranges are in the order of the loops. If it `continues`, it adds to the result."""
+        self._find_next_panel(pointers[RIGHT], [*outputs, *depths])
 
         def write_tile(pointers: Pointers, places: list[_Place]) -> None:
             totals = self._sum(pointers, places, depths)
             self._store(totals, pointers[RESULT], places, continues)
 
         self._loops(outputs, pointers, [_Place()], write_tile)
+
+    def _find_next_panel(self, right: Register, ranges: Sequence[Range]) -> None:
+        """Large weights come from far away, so each tile of a panel prefetches part of the next."""
+        tiling, code = self._tiling, self._code
+        has_panels = self._is_padded and tiling.outputs[-1].has_lanes
+        if not has_panels or tiling.bytes_of(RIGHT) <= L2_BYTES or self._reuses < 2:
+            return
+        start = sum(code.index(part.begin) * part.axis.strides[RIGHT] for part in ranges)
+        outer = ranges[len(tiling.outputs)]
+        panel = code.index(outer.end - outer.begin) * outer.axis.strides[RIGHT]
+        self._upcoming = Variable(code.offset(right, self._dtype, start + panel))
+
+    def _prefetch_weights(self, steps: int) -> None:
+        if self._upcoming is not None:
+            start, tiling = self._upcoming.get(), self._tiling
+            size = ceiling(steps * tiling.depths[-1].strides[RIGHT] * tiling.itemsize, self._reuses)
+            for line in range(0, size, LINE_BYTES):
+                self._code.prefetch(self._code.offset(start, BYTE, line))
+            self._upcoming.set(self._code.offset(start, BYTE, size))
 
     def _loops(
         self,
@@ -121,6 +157,7 @@ class KernelWriter:
         order = sorted(range(len(places)), key=lambda n: places[n].offsets[streamed])
 
         def accumulate(pointers: Pointers, steps: list[_Place]) -> None:
+            self._prefetch_weights(len(steps))
             for step, totals in zip(steps, itertools.cycle(chains)):
                 load = functools.cache(lambda i, at, used: self._load(i, pointers[i], at, used))
                 for number in order:

@@ -63,10 +63,15 @@ class Tiling(NamedTuple):
     cycles: float
 
     @property
+    def computing(self) -> float:
+        """Nanoseconds, with everything in the cache."""
+        return self.cycles / _CYCLES_PER_NANOSECOND
+
+    @property
     def nanoseconds(self) -> float:
         sizes = [self.bytes_of(LEFT), self.bytes_of(RIGHT), self.result_bytes]
         traffic = sum(size for size in sizes if size > 2 * L2_BYTES)
-        return self.cycles / _CYCLES_PER_NANOSECOND + traffic / _BYTES_PER_NANOSECOND
+        return self.computing + traffic / _BYTES_PER_NANOSECOND
 
     @property
     def result_bytes(self) -> int:
