@@ -22,7 +22,7 @@ from repertory.graph.tensors import (
 )
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import unbroadcast
-from repertory.kernels.elementwise import cast
+from repertory.kernels.elementwise import accumulator_dtype, add_up, cast
 from repertory.kernels.shape_patterns import accepts, expect_shapes, match_shapes
 
 _SELU_SCALE = 1.0507009873554805
@@ -31,11 +31,6 @@ _FLOAT_BY_DEFAULT = AttrDef("T", "type", FLOAT32, FLOATING)
 _ACTIVATION = "features: T -> activations: T"
 _FROM_FEATURES = "gradients: T, features: T -> backprops: T"
 _FROM_OUTPUTS = "gradients: T, outputs: T -> backprops: T"
-
-
-def _widened(x: Value) -> Value:
-    """Sums of halves lose too much, so they are taken in float32."""
-    return cast(x, FLOAT32) if x.dtype == np.float16 else x
 
 
 class _Bias(Op):
@@ -90,8 +85,7 @@ class BiasAddGrad(_Bias):
         return ops.Sum(dy, self._other_axes(dy.shape)) if accepts(self, dy) else None
 
     def kernel(self, xp: ArrayNamespace, dy: Array) -> Array:
-        wide = FLOAT32 if dy.dtype == np.float16 else dy.dtype
-        return xp.sum(dy, self._other_axes(dy.shape), dtype=wide).astype(dy.dtype)
+        return add_up(dy, self._other_axes(dy.shape))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         return (ops.BiasAdd(ops.ZerosLike(x), dy, data_format=self.data_format),)
@@ -235,7 +229,7 @@ def _row_sums(x: Value) -> Any:
 
 def _shifted(logits: Value) -> Any:
     """The largest of each row becomes zero, so that no exponential overflows."""
-    logits = _widened(logits)
+    logits = cast(logits, accumulator_dtype(logits.dtype))
     return logits - ops.Max(logits, -1, keep_dims=True)
 
 

@@ -66,7 +66,8 @@ def _suppress_softly(
     picked_scores = []
     while len(picked) < limit and len(candidates):
         breathe()
-        best = current.argmax()
+        # TensorFlow ranks a negative score as it first was, though overlaps raise it towards zero.
+        best = np.minimum(current, scores[candidates]).argmax()
         picked.append(candidates[best])
         picked_scores.append(current[best])
         overlap = overlaps(candidates, candidates[best])

@@ -9,7 +9,7 @@ from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import INDEX, INT32, INT64, NUMERIC, Array, ArrayNamespace, DType
 from repertory.graph.value import Value, ops
-from repertory.kernels.elementwise import broadcast_shapes
+from repertory.kernels.elementwise import add_up, broadcast_shapes
 
 
 def index_type(name: str, default: DType = INT32) -> AttrDef:
@@ -62,7 +62,7 @@ class SumToShape(Op):
         wanted = tuple(shape.tolist())
         if x.shape == wanted:
             return x
-        return x.sum(_stretched_axes(x.shape, wanted), x.dtype).reshape(wanted)
+        return add_up(x, _stretched_axes(x.shape, wanted)).reshape(wanted)
 
     def gradient(self, dy: Value, y: Value, x: Value, shape: Value) -> tuple[Value]:
         return (ops.BroadcastTo(dy, shape_of(x)),)

@@ -90,7 +90,7 @@ class ApproximateEqual(Predicate):
     tolerance: float = 1e-5
 
     def expand(self, x: Value, y: Value) -> Any:
-        return ops.Less(ops.Abs(x - y), self.tolerance)
+        return ops.LessEqual(ops.Abs(x - y), self.tolerance)
 
 
 @register("LogicalAnd", _LOGICAL)

@@ -14,6 +14,7 @@ from repertory.graph.tensors import (
     FLOAT64,
     INDEX,
     INT32,
+    INTEGER,
     NUMERIC,
     REAL,
     Array,
@@ -118,7 +119,10 @@ class HistogramFixedWidth(Binning):
         if np.isnan(values).any():
             raise InvalidArgumentError("Histogram values must not contain NaN")
         low, high = bounds.tolist()
-        offsets = (np.maximum(values, bounds[0]) - bounds[0]).astype(FLOAT64)
+        wide = np.maximum(values, bounds[0]).astype(
+            FLOAT64 if bounds.dtype in INTEGER else bounds.dtype
+        )
+        offsets = (wide - low).astype(FLOAT64)
         bins = np.minimum(offsets / (high / count - low / count), count - 1).astype(np.intp)
         return _totals(bins.ravel(), None, count, self.output_dtypes[0])
 
@@ -160,4 +164,6 @@ class SearchSorted(Binning):
         places = np.empty(self.infer(rows, values), self.output_dtypes[0])
         for index, row in enumerate(rows):
             places[index] = row.searchsorted(values[index], side)
+        if side == "left":  # Nothing is less than NaN, which NumPy puts last.
+            places[values != values] = 0
         return places

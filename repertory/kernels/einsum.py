@@ -15,7 +15,7 @@ from repertory.graph.op import Op, register
 from repertory.graph.tensors import BOOL, NUMERIC, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import shape_of, unbroadcast
-from repertory.kernels.elementwise import broadcast_shapes, conj
+from repertory.kernels.elementwise import add_up, broadcast_shapes, conj
 from repertory.kernels.matmul import batch_matmul, matrix_product
 
 _ELLIPSIS = "."  # Inside this module, one character stands for it.
@@ -45,7 +45,7 @@ class ArraySteps:
         return x.transpose(order)
 
     def total(self, x: Any, axes: list[int]) -> Any:
-        return x.sum(tuple(axes), x.dtype)
+        return add_up(x, tuple(axes))
 
     def product(self, a: Any, b: Any) -> Any:
         return matrix_product(self.xp, a, b)

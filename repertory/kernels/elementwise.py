@@ -9,7 +9,7 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op
-from repertory.graph.tensors import Array, ArrayNamespace
+from repertory.graph.tensors import FLOAT32, Array, ArrayNamespace, DType
 from repertory.graph.value import Value, ops
 
 UNARY = "x: T -> y: T"
@@ -24,6 +24,15 @@ def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         listed = " vs. ".join(str(list(shape)) for shape in shapes)
         raise InvalidArgumentError(f"Incompatible shapes: {listed}") from None
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    """A running total in half precision stops growing at 2048."""
+    return FLOAT32 if dtype == np.float16 else dtype
+
+
+def add_up(x: Array, axes: tuple[int, ...]) -> Array:
+    return x.sum(axes, accumulator_dtype(x.dtype)).astype(x.dtype, copy=False)
 
 
 class Elementwise(Op):

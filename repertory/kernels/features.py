@@ -90,13 +90,12 @@ def _hashed(
 
 
 class _Cross(StringOp):
-    hashed_output: bool = False
     num_buckets: int = 0
     hash_key: int = 0
     data_dependent = True
 
     def combine(self, columns: Sequence[_Column], separator: bytes = b"_X_") -> tuple[Array, Array]:
-        if self.hashed_output:
+        if STRING not in self.output_dtypes:  # As in TensorFlow, `hashed_output` has no say.
             return _hashed(columns, fast_hash(), self.num_buckets, self.hash_key & MASK)
         return _joined(columns, separator)
 

@@ -152,11 +152,16 @@ class LinSpace(Op):
     static = ("num",)
     fresh = True
 
-    def kernel(self, xp: ArrayNamespace, start: Array, stop: Array, num: Array) -> Array:
-        count = read_scalar(num, "num")
-        if count <= 0 or start.ndim or stop.ndim:
+    def count(self, start: Any, stop: Any, num: Array) -> int:
+        if (count := read_scalar(num, "num")) <= 0 or start.shape or stop.shape:
             raise InvalidArgumentError("LinSpace takes two scalars and a positive count")
-        if count == 1:
+        return int(count)
+
+    def infer(self, start: Value, stop: Value, num: Value) -> Sizes:
+        return (self.count(start, stop, num.constant),)
+
+    def kernel(self, xp: ArrayNamespace, start: Array, stop: Array, num: Array) -> Array:
+        if (count := self.count(start, stop, num)) == 1:
             return xp.stack([start])
         steps = xp.arange(count - 1).astype(start.dtype) * ((stop - start) / (count - 1))
         return xp.concatenate([start + steps, stop.reshape(1)])
@@ -178,20 +183,24 @@ class OneHot(Canonical):
     static = ("depth",)
     fresh = True
 
-    def plan(self, indices: Any, depth: Array, on: Any, off: Any) -> tuple[Sizes, Array]:
-        """A shape for the indices, and the positions to compare them with."""
+    def new_axis(self, indices: Any, depth: Array, on: Any, off: Any) -> tuple[int, int]:
+        """Its place and its size."""
         shape, count = indices.shape, read_scalar(depth, "depth")
         if count < 0 or on.shape or off.shape:
             raise InvalidArgumentError("OneHot takes a depth of 0 or more, and two scalar values")
         if not -1 <= self.axis <= len(shape):
             raise InvalidArgumentError(f"axis must be in [-1, {len(shape)}], not {self.axis}")
-        axis = len(shape) if self.axis == -1 else self.axis
+        return len(shape) if self.axis == -1 else self.axis, count
+
+    def plan(self, indices: Any, *others: Any) -> tuple[Sizes, Array]:
+        """A shape for the indices, and the positions to compare them with."""
+        shape, (axis, count) = indices.shape, self.new_axis(indices, *others)
         positions = np.arange(count).reshape((count,) + (1,) * (len(shape) - axis))
         return (*shape[:axis], 1, *shape[axis:]), positions
 
     def infer(self, indices: Value, depth: Value, on: Value, off: Value) -> Sizes:
-        shape, positions = self.plan(indices, depth.constant, on, off)
-        return np.broadcast_shapes(shape, positions.shape)
+        axis, count = self.new_axis(indices, depth.constant, on, off)
+        return (*indices.shape[:axis], count, *indices.shape[axis:])
 
     def canonical(self, indices: Value, depth: Value, on: Value, off: Value) -> Any:
         shape, positions = self.plan(indices, depth.constant, on, off)

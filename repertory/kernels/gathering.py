@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,10 @@ from repertory.kernels.layout import (
     zeros,
 )
 from repertory.kernels.subarrays import Window
+from repertory.mailbox.breathing import breathe
 
 POLICIES = {"", "DEFAULT", "ERROR", "IGNORE"}
+_BATCH_ELEMENTS = 2**16
 
 
 def take(params: Array, indices: Array, axis: int = 0) -> Array:
@@ -35,17 +38,26 @@ def take(params: Array, indices: Array, axis: int = 0) -> Array:
     return params[along(axis, np.asarray(indices)[None])][along(axis, 0)]  # `take` would copy.
 
 
+def batches_of_rows(count: int, width: int) -> Iterator[slice]:
+    """A few rows at a time, so that what is made for each element stays small."""
+    step = max(_BATCH_ELEMENTS // max(width, 1), 1)
+    for start in range(0, count, step):
+        breathe()
+        yield slice(start, start + step)
+
+
 def combine_rows(ufunc: np.ufunc, target: Array, rows: Array, updates: Array) -> None:
     """Fold each of `updates` into its row of a new C-ordered `target`, in order."""
     width = math.prod(target.shape[1:])
     rows = rows.reshape(-1).astype(np.intp, copy=False)
-    if width >= 512:
-        matrix = target.reshape(-1, width)
-        for row, update in zip(rows.tolist(), updates.reshape(-1, width), strict=True):
-            ufunc(matrix[row], update, out=matrix[row])
-    else:  # `at` is quick only on vectors.
-        places = rows if width == 1 else (rows[:, None] * width + np.arange(width)).reshape(-1)
-        ufunc.at(target.reshape(-1), places, updates.reshape(-1))
+    matrix, updates = target.reshape(len(target), width), updates.reshape(len(rows), width)
+    for part in batches_of_rows(len(rows), width):
+        if width >= 512:
+            for row, update in zip(rows[part].tolist(), updates[part], strict=True):
+                ufunc(matrix[row], update, out=matrix[row])
+        else:  # `at` is quick only on vectors.
+            places = rows[part] if width == 1 else rows[part, None] * width + np.arange(width)
+            ufunc.at(matrix.reshape(-1), places.reshape(-1), updates[part].reshape(-1))
 
 
 def gather_plan(params: Sizes, indices: Sizes, axis: int, batch_dims: int) -> tuple[int, Sizes]:
@@ -90,6 +102,7 @@ class Gather(Canonical):
     batch_dims: int = 0
     static = ("axis",)
     portable = False
+    fresh = True
 
     def plan(self, params: Value, indices: Value, axis: Value) -> tuple[int, int, Sizes]:
         position = read_axis(axis.constant, len(params.shape))
@@ -173,7 +186,7 @@ def locate(indices: Array, shape: Sizes, policy: str) -> tuple[Array, Array | No
     """Index vectors as a matrix. If bad ones are to be ignored: the rest, and which those are."""
     depth = indices.shape[-1]
     matrix = indices.reshape(math.prod(indices.shape[:-1]), depth).astype(np.intp, copy=False)
-    is_bad = matrix.astype(np.uintp) >= np.array(shape[:depth], np.uintp)
+    is_bad = matrix.view(np.uintp) >= np.array(shape[:depth], np.uintp)
     if not is_bad.any():
         return matrix, None
     is_good = ~is_bad.any(axis=1)
@@ -220,6 +233,8 @@ class Indexed(Op):
 
 @register("GatherNd", "params: Tparams, indices: Tindices -> output: Tparams", Tindices=INTEGER)
 class GatherNd(Indexed):
+    fresh = True
+
     def infer(self, params: Value, indices: Value) -> Sizes:
         return slices_shape(params.shape, indices.shape)
 

@@ -15,8 +15,10 @@ from repertory.graph.op import register
 from repertory.graph.running import RunContext
 from repertory.graph.tensors import INDEX, INEXACT, RESOURCE, Array
 from repertory.kernels.layout import read_scalar
+from repertory.kernels.ragged import positions_in_rows
 from repertory.kernels.variable_parts import check_rows
 from repertory.kernels.variables import VariableOp
+from repertory.mailbox.breathing import breathe
 
 
 class Optimizer(VariableOp):
@@ -53,13 +55,15 @@ class Optimizer(VariableOp):
             raise InvalidArgumentError(f"indices must be a vector, not {list(indices.shape)}")
         check_rows(state["var"].shape, indices, grad)
         state = {name: np.array(value) for name, value in state.items()}
-        while len(indices):
-            rows, first = np.unique(indices, return_index=True)
+        turns = positions_in_rows(np.unique(indices, return_counts=True)[1])[1]
+        order = indices.argsort(stable=True)[turns.argsort(stable=True)]
+        for places in np.split(order, np.bincount(turns).cumsum()[:-1]):
+            breathe()
+            rows = indices[places]
             old = {name: value[rows] for name, value in state.items()}
-            new = self.step(grad=grad[first], **old, **settings)
+            new = self.step(grad=grad[places], **old, **settings)
             for value, changed in zip(state.values(), new, strict=True):
                 value[rows] = changed
-            indices, grad = np.delete(indices, first), np.delete(grad, first, 0)
         return list(state.values())
 
 

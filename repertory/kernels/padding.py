@@ -90,12 +90,25 @@ class _Mirroring(Op):
             )
         return slice(edge, edge + before), slice(size - edge - after, size - edge)
 
+    def resized(self, shape: Sizes, paddings: Array) -> Sizes:
+        """The result's shape, once the paddings have been checked."""
+        sign = 1 if self.definition.name == "MirrorPad" else -1
+        sizes = []
+        for size, pair in zip(shape, read_paddings(paddings, len(shape)), strict=True):
+            sizes.append(size + sign * sum(pair))
+            self.mirrors(min(size, sizes[-1]), *pair)
+        return tuple(sizes)
+
+    def infer(self, x: Value, paddings: Value) -> Sizes:
+        return self.resized(x.shape, paddings.constant)
+
 
 @register("MirrorPad", _PAD, mode={"REFLECT", "SYMMETRIC"}, **_TYPES)
 class MirrorPad(_Mirroring):
     fresh = True
 
     def kernel(self, xp: ArrayNamespace, x: Array, paddings: Array) -> Array:
+        self.resized(x.shape, paddings)
         pairs = read_paddings(paddings, x.ndim)
         padded = pad(xp, x, pairs, None)
         for axis, (before, after) in enumerate(pairs):

@@ -12,6 +12,7 @@ from repertory.graph.tensors import (
     ArrayNamespace,
 )
 from repertory.graph.value import Value, ops
+from repertory.kernels.elementwise import add_up
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.kernels.window_maxima import (
     dilate,
@@ -120,7 +121,7 @@ class DilationBackpropFilter(_Dilation):
 
     def kernel(self, xp: ArrayNamespace, x: Array, offsets: Array, dy: Array) -> Array:
         winners = find_winners(xp, x, self.window(x, offsets, dy), offsets)
-        sums = [xp.where(wins, dy, 0).sum((0, 1, 2), dy.dtype) for _, _, wins in winners]
+        sums = [add_up(xp.where(wins, dy, 0), (0, 1, 2)) for _, _, wins in winners]
         return xp.stack(sums).reshape(offsets.shape)
 
     def gradient(self, ddw: Value, dw: Value, x: Value, offsets: Value, dy: Value) -> Any:

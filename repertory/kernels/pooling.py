@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,20 @@ _MAX_GRAD = "orig_input: T, orig_output: T, grad: T -> output: T"
 _WINDOW_INPUTS = ", ksize: int32, strides: int32 ->"
 
 
+@functools.lru_cache(maxsize=1024)
+def _without_idle_taps(window: Window) -> Window:
+    """Drop the taps that only ever read padding, so that a huge window costs no more."""
+    if 0 in window.output or 0 in window.input:
+        return window
+    sizes, pads = [], []
+    for axis, (before, after) in enumerate(window.pads):
+        first = max(before - (window.output[axis] - 1) * window.strides[axis], 0)
+        stop = min(window.sizes[axis], before + window.input[axis])
+        sizes.append(stop - first)
+        pads.append((before - first, after - (window.sizes[axis] - stop)))
+    return window._replace(sizes=tuple(sizes), pads=tuple(pads))
+
+
 class Pool(Windowed):
     ksize: tuple[int, ...] = ()
     static = ("ksize", "strides", "orig_input_shape")
@@ -46,7 +61,7 @@ class Pool(Windowed):
         window = self.slide(shape, self.spatial("ksize", ksize, max(len(ksize), 3)), strides)
         if any(max(pad) >= size for pad, size in zip(window.pads, window.sizes, strict=True)):
             raise InvalidArgumentError("A pool's padding must be smaller than its window")
-        return window
+        return _without_idle_taps(window)
 
     def pooled_shape(self, shape: Sequence[int], *given: Array) -> Sizes:
         window = self.window(shape, *given)

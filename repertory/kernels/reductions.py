@@ -13,7 +13,6 @@ from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import (
     BOOL,
-    FLOAT32,
     FLOAT64,
     FLOATING,
     INDEX,
@@ -29,7 +28,7 @@ from repertory.graph.tensors import (
 )
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import index_type, shape_of
-from repertory.kernels.elementwise import cast, conj
+from repertory.kernels.elementwise import accumulator_dtype, cast, conj
 
 _REDUCTION = "input: T, reduction_indices: Tidx -> output: T"
 _LOGICAL_REDUCTION = "input: bool, reduction_indices: Tidx -> output: bool"
@@ -61,9 +60,10 @@ def single_axis(axis: Array, rank: int) -> int:
     return int(number % rank)
 
 
-def accumulator_dtype(dtype: DType) -> DType:
-    """A running total in half precision stops growing at 2048."""
-    return FLOAT32 if dtype == np.float16 else dtype
+def reduced_shape(shape: tuple[int, ...], axes: tuple[int, ...], keep_dims: bool) -> list[int]:
+    if keep_dims:
+        return [1 if axis in axes else size for axis, size in enumerate(shape)]
+    return [size for axis, size in enumerate(shape) if axis not in axes]
 
 
 def _reduce_narrow(combine: Any, x: Array, axes: tuple[int, ...]) -> Array | None:
@@ -95,12 +95,8 @@ class Reduction(Op):
     """The ufunc that combines two elements."""
 
     def infer(self, x: Value, indices: Value) -> list[int]:
-        return self._shape(x.shape, reduction_axes(indices.constant, len(x.shape)))
-
-    def _shape(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> list[int]:
-        if self.keep_dims:
-            return [1 if axis in axes else size for axis, size in enumerate(shape)]
-        return [size for axis, size in enumerate(shape) if axis not in axes]
+        axes = reduction_axes(indices.constant, len(x.shape))
+        return reduced_shape(x.shape, axes, self.keep_dims)
 
     def simplify(self, x: Value, indices: Value) -> Value | None:
         return x if indices.constant is not None and not indices.constant.size else None
@@ -124,7 +120,7 @@ class Reduction(Op):
             if x.size >= _WORTH_REARRANGING:
                 axes = reduction_axes(indices, x.ndim)
                 if (result := _reduce_narrow(combine, x, axes)) is not None:
-                    return result.reshape(self._shape(x.shape, axes))
+                    return result.reshape(reduced_shape(x.shape, axes, keep_dims))
             try:
                 return combine.reduce(x, tuple(indices.ravel().tolist()), dtype, None, keep_dims)
             except ValueError:  # Bad axes, or the extreme of nothing.
@@ -297,7 +293,7 @@ _POSITION_TYPES = INDEX | {np.dtype("int16"), np.dtype("uint16")}
     output_type=AttrDef("output_type", "type", INT64, _POSITION_TYPES),
 )
 class ArgExtreme(Op):
-    """The first of equals wins. TensorFlow's ops pass over NaN; ours, like NumPy's, pick it."""
+    """The first of equals wins. `ArgMax` passes over NaN; `_ArgMax`, like NumPy, picks it."""
 
     static = ("dimension",)
     fresh = True

@@ -230,6 +230,9 @@ class SpaceToBatch(Canonical):
         )
         return [[0, 0], *pairs, *[[0, 0]] * len(rest)], shuffle
 
+    def infer(self, x: Value, block_shape: Value, paddings: Value) -> Sizes:
+        return self.plan(x.shape, block_shape.constant, paddings.constant)[1].joined
+
     def canonical(self, x: Value, block_shape: Value, paddings: Value) -> Value:
         pairs, shuffle = self.plan(x.shape, block_shape.constant, paddings.constant)
         return shuffle.build(ops.Pad(x, np.array(pairs)))

@@ -12,8 +12,8 @@ from repertory.graph.op import Op, register
 from repertory.graph.tensors import FLOATING, INEXACT, NUMERIC, REAL, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import index_type
-from repertory.kernels.elementwise import conj, where
-from repertory.kernels.reductions import accumulator_dtype, extremes_of, single_axis
+from repertory.kernels.elementwise import accumulator_dtype, conj, where
+from repertory.kernels.reductions import extremes_of, single_axis
 
 _SCAN = "x: T, axis: Tidx -> out: T"
 _TIDX = index_type("Tidx")

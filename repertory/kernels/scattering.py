@@ -10,11 +10,13 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import BOOL, INTEGER, NUMERIC, REAL, Array, ArrayNamespace
+from repertory.graph.tensors import BOOL, INTEGER, NUMERIC, REAL, STRING, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
-from repertory.kernels.gathering import Indexed, combine_rows, locate, slices_shape
+from repertory.kernels.elementwise import where
+from repertory.kernels.gathering import Indexed, combine_rows, locate, slices_shape, take
 from repertory.kernels.layout import Sizes, check_indices, read_sizes, shape_of, zero, zeros
 
+_FEW_PARTITIONS = 4  # A pass for each of these beats sorting.
 COMBINERS = {
     "Update": None,
     "Add": np.add,
@@ -61,7 +63,7 @@ def scatter_nd(
 @register(
     "ScatterNd",
     "indices: Tindices, updates: T, shape: Tindices -> output: T",
-    T=NUMERIC | {BOOL},
+    T=NUMERIC | {BOOL, STRING},
     Tindices=INTEGER,
 )
 class ScatterNd(Indexed):
@@ -74,7 +76,7 @@ class ScatterNd(Indexed):
         return sizes
 
     def kernel(self, xp: ArrayNamespace, indices: Array, updates: Array, shape: Array) -> Array:
-        target = np.zeros(read_sizes(shape, "shape"), updates.dtype)
+        target = zeros(np, read_sizes(shape, "shape"), updates.dtype)
         return scatter_nd(np.add, target, indices, updates, self.bad_indices_policy)
 
     def gradient(self, dy: Value, y: Value, indices: Value, updates: Value, shape: Value) -> Any:
@@ -110,9 +112,12 @@ class TensorScatter(Indexed):
             share = dy / ops.TensorScatterAdd(x_wins, indices, wins, **policy)
             return share * x_wins, None, ops.GatherNd(share, indices, **policy) * wins
         found = ops.GatherNd(dy, indices, **policy)
-        if self.action == "Update":
-            kept = ops.TensorScatterUpdate(dy, indices, ops.ZerosLike(updates), **policy)
-            return kept, None, ops._DropOverwritten(found, indices)
+        if self.action == "Update":  # Only the last write to a place has a gradient.
+            serials = ops.Reshape(ops.Range(0, ops.Size(updates), 1), shape_of(updates))
+            nobody = ops.Fill(shape_of(x), np.array(-1, serials.dtype))
+            writers = ops.TensorScatterUpdate(nobody, indices, serials, **policy)
+            is_last = ops.Equal(ops.GatherNd(writers, indices, **policy), serials)
+            return where(ops.Less(writers, 0), dy, 0), None, where(is_last, found, 0)
         return dy, None, found if self.action == "Add" else -found
 
 
@@ -156,10 +161,9 @@ class DynamicStitch(Op):
     portable = False
     fresh = True
 
-    def kernel(self, xp: ArrayNamespace, indices: list[Array], data: list[Array]) -> Array:
+    def _shape(self, indices: list[Array], data: list[Any]) -> Sizes:
         inner = data[0].shape[indices[0].ndim :]
         count = max(int(rows.max(initial=-1)) for rows in indices) + 1
-        result = zeros(np, (count, *inner), data[0].dtype)
         for rows, values in zip(indices, data, strict=True):
             if values.shape != rows.shape + inner:
                 raise InvalidArgumentError(
@@ -167,6 +171,14 @@ class DynamicStitch(Op):
                     f"{list(rows.shape + inner)}, not {list(values.shape)}"
                 )
             check_indices(rows, count)
+        return (count, *inner)
+
+    def infer(self, indices: list[Value], data: list[Value]) -> Sizes:
+        return self._shape([rows.constant for rows in indices], data)
+
+    def kernel(self, xp: ArrayNamespace, indices: list[Array], data: list[Array]) -> Array:
+        result = zeros(np, self._shape(indices, data), data[0].dtype)
+        for rows, values in zip(indices, data, strict=True):
             write_rows(None, result, rows, values)
         return result
 
@@ -189,14 +201,30 @@ class DynamicPartition(Op):
     portable = False
     fresh = True
 
-    def kernel(self, xp: ArrayNamespace, data: Array, partitions: Array) -> list[Array]:
+    def _check(self, data: Any, partitions: Array) -> None:
         if data.shape[: partitions.ndim] != partitions.shape:
             raise InvalidArgumentError(
                 f"The shape of data {list(data.shape)} must start with that of partitions "
                 f"{list(partitions.shape)}"
             )
         check_indices(partitions, self.num_partitions, "partitions")
-        return [data[partitions == number] for number in range(self.num_partitions)]
+
+    def _counts(self, partitions: Array) -> Array:
+        return np.bincount(partitions.reshape(-1), minlength=self.num_partitions)
+
+    def infer(self, data: Value, partitions: Value) -> list[Sizes]:
+        self._check(data, numbers := partitions.constant)
+        return [(count, *data.shape[numbers.ndim :]) for count in self._counts(numbers).tolist()]
+
+    def kernel(self, xp: ArrayNamespace, data: Array, partitions: Array) -> list[Array]:
+        self._check(data, partitions)
+        if self.num_partitions <= _FEW_PARTITIONS:
+            return [data[partitions == number] for number in range(self.num_partitions)]
+        ends = self._counts(partitions).cumsum()
+        rows = data.reshape(partitions.size, *data.shape[partitions.ndim :])
+        # NumPy sorts narrow integers in linear time.
+        order = np.ravel(partitions).astype(np.min_scalar_type(len(ends))).argsort(stable=True)
+        return [take(rows, part) for part in np.split(order, ends[:-1])]
 
     def gradient(self, dys: list[Value], ys: list[Value], data: Value, partitions: Value) -> Any:
         places = ops.Reshape(ops.Range(0, ops.Size(partitions), 1), shape_of(partitions))

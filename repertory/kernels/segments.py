@@ -21,6 +21,7 @@ from repertory.graph.tensors import (
     ArrayNamespace,
 )
 from repertory.graph.value import Value, ops
+from repertory.kernels.elementwise import accumulator_dtype
 from repertory.kernels.gathering import combine_rows
 from repertory.kernels.layout import (
     Sizes,
@@ -30,7 +31,7 @@ from repertory.kernels.layout import (
     shape_of,
     size_along,
 )
-from repertory.kernels.reductions import accumulator_dtype, extremes_of
+from repertory.kernels.reductions import extremes_of
 from repertory.kernels.slicing import strided_slice
 
 _UFUNCS = {"Prod": np.multiply, "Max": np.maximum, "Min": np.minimum}

@@ -12,7 +12,8 @@ from repertory.graph.op import register
 from repertory.graph.tensors import INDEX, INT64, NUMERIC, Array, ArrayNamespace, DType
 from repertory.graph.value import Value, ops
 from repertory.kernels.broadcasting import unbroadcast
-from repertory.kernels.elementwise import conj
+from repertory.kernels.elementwise import accumulator_dtype, conj
+from repertory.kernels.gathering import batches_of_rows, combine_rows
 from repertory.kernels.ragged import IrregularOp, check_splits, positions_in_rows
 from repertory.kernels.shape_patterns import match_shapes
 
@@ -180,7 +181,8 @@ class RaggedFillEmptyRows(IrregularOp):
 class SparseFillEmptyRowsGrad(IrregularOp):
     def expand(self, places: Value, dy: Value) -> list[Value]:
         by_values = ops.GatherV2(dy, places, 0)
-        return [by_values, ops.Sum(dy, 0) - ops.Sum(by_values, 0)]
+        added = ops.TensorScatterUpdate(dy, ops.ExpandDims(places, -1), ops.ZerosLike(by_values))
+        return [by_values, ops.Sum(added, 0)]
 
 
 @register(
@@ -211,12 +213,14 @@ class SparseDenseMatMul(IrregularOp):
     def kernel(
         self, xp: ArrayNamespace, indices: Array, values: Array, shape: Array, b: Array
     ) -> Array:
-        product = np.zeros(self._shape(indices, values, shape, b), b.dtype)
+        product = np.zeros(self._shape(indices, values, shape, b), accumulator_dtype(b.dtype))
         check_bounds(indices, shape)
         rows, inner = indices.T[::-1] if self.adjoint_a else indices.T
-        values = values.conj() if self.adjoint_a else values
-        np.add.at(product, rows, values[:, None] * (b.T.conj() if self.adjoint_b else b)[inner])
-        return product
+        values = (values.conj() if self.adjoint_a else values).astype(product.dtype, copy=False)
+        matrix = b.T.conj() if self.adjoint_b else b
+        for part in batches_of_rows(len(rows), product.shape[1]):
+            combine_rows(np.add, product, rows[part], values[part, None] * matrix[inner[part]])
+        return product.astype(b.dtype, copy=False)
 
     def gradient(
         self, dy: Value, y: Value, indices: Value, values: Value, shape: Value, b: Value

@@ -56,10 +56,12 @@ class Reduce(Op):
 
     def expand(self, indices: Value, values: Value, shape: Value, axes: Value) -> Any:
         groups, ids, reduced = ops._SparseGroups(indices, shape, axes, keep_dims=self.keep_dims)
-        combine = (
-            ops.UnsortedSegmentSum if "Sum" in self.definition.name else ops.UnsortedSegmentMax
-        )
-        totals = combine(expect_shapes(self, "n,n", values, ids), ids, size_along(groups, 0))
+        values, count = expect_shapes(self, "n,n", values, ids), size_along(groups, 0)
+        if "Sum" in self.definition.name:
+            totals = ops.UnsortedSegmentSum(values, ids, count)
+        else:  # UnsortedSegmentMax would turn -inf into the least finite number.
+            order = ops._ArgSort(ids, axis=0)
+            totals = ops.SegmentMaxV2(*[ops.GatherV2(x, order, 0) for x in (values, ids)], count)
         if self.definition.has_bare_output:
             return ops.SparseToDense(groups, reduced, totals, 0)
         return [groups, totals, reduced]

@@ -33,6 +33,7 @@ from repertory.graph.value import Value
 from repertory.kernels.decimals import read_decimals
 from repertory.kernels.elementwise import broadcast_shapes
 from repertory.kernels.layout import check_indices, index_types, read_scalar
+from repertory.kernels.reductions import reduced_shape, reduction_axes
 from repertory.kernels.shape_patterns import match_shapes
 from repertory.mailbox.breathing import breathe
 
@@ -164,6 +165,11 @@ class ReduceJoin(StringOp):
     separator: bytes = b""
     static = ("reduction_indices",)
 
+    def infer(self, x: Value, indices: Value) -> Any:
+        return reduced_shape(
+            x.shape, reduction_axes(indices.constant, len(x.shape)), self.keep_dims
+        )
+
     def kernel(self, xp: ArrayNamespace, x: Array, indices: Array) -> Array:
         axes = np.lib.array_utils.normalize_axis_tuple(indices.ravel().tolist(), x.ndim)
         kept = [axis for axis in range(x.ndim) if axis not in axes]
@@ -225,7 +231,8 @@ class AsString(StringMap):
         kind = kind if dtype in INEXACT else "s" if dtype == STRING else "d"
         width = self.width if self.width > 0 else ""
         precision = f".{self.precision}" if self.precision >= 0 else ""
-        text = f"%{self.fill}{width}{precision}{kind}"
+        fill = "" if dtype.kind == "u" and self.fill in "+ " else self.fill  # C gives them no sign.
+        text = f"%{fill}{width}{precision}{kind}"
         return (f"({text},{text})" if dtype in COMPLEX else text).encode()
 
     def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
@@ -238,6 +245,8 @@ class AsString(StringMap):
 
     def _written(self, numbers: Array) -> Array:
         text = (self._format + b",") * len(numbers) % tuple(numbers.tolist())
+        if self.fill == "0":  # C pads what is not finite with spaces.
+            text = re.sub(rb"(-?)(0+)(?=inf|nan)", lambda m: b" " * len(m[2]) + m[1], text)
         return np.fromiter(text.split(b","), STRING, len(numbers))
 
 

@@ -21,8 +21,10 @@ from repertory.graph.tensors import (
     Variant,
 )
 from repertory.kernels.strings import StringMap, StringOp, items_of, parse_number
+from repertory.mailbox.breathing import breathe
 
 MAX_DECOMPRESSED_BYTES = 2**30
+_CHUNK_BYTES = 2**14  # zlib copies all that follows the end of a member.
 
 _ESCAPES = {b"\n": rb"\n", b"\r": rb"\r", b"\t": rb"\t", b'"': rb"\"", b"'": rb"\'", b"\\": rb"\\"}
 _WINDOW_BITS = {"ZLIB": zlib.MAX_WBITS, "GZIP": zlib.MAX_WBITS + 16}
@@ -122,7 +124,7 @@ class DecodeCsv(StringOp):
             quoted, plain, delimiter = match.groups()
             fields.append(plain if quoted is None else quoted.replace(b'""', b'"'))
             position = match.end()
-            if not delimiter:
+            if not delimiter or (self.select_cols and len(fields) > self.select_cols[-1]):
                 return fields
         raise InvalidArgumentError(
             f"Field {len(fields)} of {record!r:.200} has a stray quote or line break"
@@ -169,20 +171,22 @@ class Decompress(StringMap):
 
         def inflate(data: bytes) -> bytes:
             nonlocal room
-            parts = []
-            while data:  # A gzip file may have several members.
-                stream = zlib.decompressobj(_WINDOW_BITS[self.compression_type])
+            parts, done, stream = [], 0, None
+            while chunk := data[done : done + _CHUNK_BYTES]:
+                breathe()
+                if stream is None or stream.eof:  # A gzip file may have several members.
+                    stream = zlib.decompressobj(_WINDOW_BITS[self.compression_type])
                 try:
-                    parts.append(stream.decompress(data, room + 1))
+                    parts.append(stream.decompress(chunk, room + 1))
                 except zlib.error as error:
                     raise InvalidArgumentError(f"Not {self.compression_type}: {error}") from None
                 if (room := room - len(parts[-1])) < 0:
                     raise InvalidArgumentError(
                         f"The strings decompress to over {MAX_DECOMPRESSED_BYTES} bytes"
                     )
-                if not stream.eof:
-                    raise InvalidArgumentError("The compressed data is cut short")
-                data = stream.unused_data
+                done += len(chunk) - len(stream.unused_data)
+            if stream is not None and not stream.eof:
+                raise InvalidArgumentError("The compressed data is cut short")
             return b"".join(parts)
 
         return self.map(inflate, x) if self.compression_type else x

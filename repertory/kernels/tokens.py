@@ -20,6 +20,10 @@ from repertory.mailbox.breathing import breathe
 _SPARSE = "indices: int64, values: string, shape: int64"
 _CHARACTERS = "input: string -> row_splits: Tsplits, char_values: int32"
 _REPLACEMENT = 0xFFFD
+_BYTE_ORDER_MARKS = {
+    "utf-16": (codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE),
+    "utf-32": (codecs.BOM_UTF32_BE, codecs.BOM_UTF32_LE),
+}
 
 
 class _Split(StringOp):
@@ -139,7 +143,10 @@ class _Unicode(StringOp):
 
     def decode(self, text: bytes) -> Iterator[tuple[int, int]]:
         """Each character's code, and the offset of its first byte."""
-        decoder = codecs.getincrementaldecoder(self.codec(self.input_encoding))()
+        codec = self.codec(self.input_encoding)
+        if codec in _BYTE_ORDER_MARKS and not text.startswith(_BYTE_ORDER_MARKS[codec]):
+            codec += "-be"  # As Unicode has it. Python would assume this machine's order.
+        decoder = codecs.getincrementaldecoder(codec)()
         start = position = 0
         while position < len(text):
             breathe()

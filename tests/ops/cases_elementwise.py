@@ -86,6 +86,7 @@ def binary(rng):
         ("Sqrt", "Rsqrt", "Reciprocal", "Inv", "Sigmoid", "Tanh"), WIDE[::2]
     ):
         yield Case(f"{name}Grad", [draw(rng, (2, 3), dtype, 0.2, 1), draw(rng, (2, 3), dtype)])
+    yield Case("ApproximateEqual", [np.float32(1), np.float32(2)], {"tolerance": 1.0})
     yield Case(
         "ApproximateEqual",
         [np.float32([1, 1, np.nan]), np.float32([1.05, 2, np.nan])],

@@ -98,6 +98,8 @@ def suppression(rng):
         for mode in flags("pad_per_class", "clip_boxes"):
             limits = [np.int32(2), np.int32(shared * 3), np.float32(0.3), np.float32(0.1)]
             yield Case("CombinedNonMaxSuppression", [boxes, scores, *limits], mode)
+    logits = [draw(rng, (30, 4), low=0, high=1), draw(rng, (30,)), np.int32(30)]
+    yield Case("NonMaxSuppressionV5", [*logits, *np.float32([0.5, -np.inf, 0.5])])
 
 
 def cases(rng):

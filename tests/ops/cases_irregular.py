@@ -57,6 +57,7 @@ def sparse(rng):
     yield Case("SparseFillEmptyRows", [ordered, words, shape, as_tensor("?")])
     yield Case("SparseFillEmptyRows", [ordered[:0], values[:0], shape, default])
     yield Case("SparseFillEmptyRowsGrad", [np.int64([0, 3]), values])
+    yield Case("SparseFillEmptyRowsGrad", [np.int64([0]), np.float32([1e10, 1])], gradient=False)
     for wanted in ([2, -1, 2], [20], [5, 4], [3, -1], [-1, -1], [7]):
         yield Case("SparseReshape", [ordered, shape, np.int64(wanted)])
     yield Case("SparseReshape", [ordered[:0], np.int64([3, 0]), np.int64([3, -1])])

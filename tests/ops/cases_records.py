@@ -36,6 +36,8 @@ def hashes(rng):
             attrs = {"input_order": order, "hashed_output": hashed, "out_values_type": dtype}
             attrs |= {"num_buckets": 0, "hash_key": 9, "out_row_splits_type": np.int64}
             yield Case("RaggedCross", [[WORDS[1]], [i64([0, 1, 3])], *sparse, dense], attrs)
+    attrs |= {"input_order": "RSSDD", "hashed_output": True, "out_values_type": STRING}
+    yield Case("RaggedCross", [[WORDS[1]], [i64([0, 1, 3])], *sparse, dense], attrs)
 
 
 def texts(rng):
@@ -65,6 +67,7 @@ def texts(rng):
     yield Case("DecodeCSV", [as_tensor(['1;2;"a"']), defaults], attrs)
     for columns in ([0, 2, 3], [0, 2, 9], [2, 0, 3]):
         yield Case("DecodeCSV", [as_tensor("1,x,2,y,z"), defaults], {"select_cols": columns})
+    yield Case("DecodeCSV", [as_tensor('"1",2,x,un"read'), defaults], {"select_cols": [0, 1, 2]})
     for kind, pack in (("ZLIB", zlib.compress), ("GZIP", lambda b: gzip.compress(b, mtime=0))):
         packed = as_tensor([pack(word * 9) for word in WORDS[1]])
         yield Case("DecodeCompressed", [packed], {"compression_type": kind})
@@ -165,6 +168,9 @@ def sparse_math(rng):
             for axes in ([1], [-1, 0], [0, 1, 2], 2, [3]):
                 yield Case(f"SparseReduce{name}", [*shuffled, i32(axes)], mode)
         yield Case(f"SparseReduce{name}", [*empty, i32([1])])
+    yield Case(
+        "SparseReduceMax", [a[0], np.full_like(a[1], -np.inf), a[2], i32([1])], gradient=False
+    )
     for given in (a, shuffled, empty):
         yield Case("SparseSoftmax", given)
     for shape in [(3, 2, 4), (2, 1), (4,), (), (3,), (1, 3, 2, 4)]:

@@ -125,6 +125,7 @@ def _scatters(rng):
     for dtype in MOVABLE:
         inputs = [filled(rng, (4,), dtype), i32([[3], [1]]), filled(rng, (2,), dtype)]
         yield Case("TensorScatterUpdate", inputs)
+    yield Case("ScatterNd", [i32([[2], [0]]), np.array([b"a", b"b"], object), i32([4])])
     for name in ("DynamicStitch", "ParallelDynamicStitch"):
         indices = [i32(3), i32([[0, 2]]), i32([1])]
         yield Case(name, [indices, [draw(rng, (*part.shape, 2)) for part in indices]])

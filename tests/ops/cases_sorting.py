@@ -98,3 +98,7 @@ def counts(rng):
     yield Case("Bucketize", [np.float32(1)], {"boundaries": [2.0, 1.0]})
     yield Case("UpperBound", [np.zeros((2, 0)), np.ones((2, 1))], {"out_type": np.int64})
     yield Case("LowerBound", [np.zeros((2, 2)), np.ones((3, 1))])
+    for name in ("UpperBound", "LowerBound"):
+        yield Case(name, [np.float32([[1, 2]]), np.float32([[np.nan, 2]])])
+    wide = np.int32([-2e9, 2e9])
+    yield Case("HistogramFixedWidth", [np.int32([2e9, -2e9, 0]), wide, np.int32(4)])

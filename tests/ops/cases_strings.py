@@ -45,7 +45,8 @@ def numbers(rng):
     for x in (np.array([True, False]), np.uint8([200]), np.float16([0.1]), WORDS[:3]):
         yield Case("AsString", [x])
     for fill in ("0", "-", "+", "x"):
-        yield Case("AsString", [np.int32([-7, 12])], {"width": 5, "fill": fill})
+        for x in (np.int32([-7, 12]), np.uint8([3]), np.float32([-np.inf, np.inf, np.nan, -1])):
+            yield Case("AsString", [x], {"width": 11, "fill": fill})
     for dtype in (np.float32, np.float64, np.int32, np.int64):
         texts = [
             "12",
@@ -110,6 +111,10 @@ def unicode():
     yield Case("UnicodeDecode", [WORDS], utf8 | {"Tsplits": np.int32})
     yield Case("UnicodeDecode", [BROKEN], {"input_encoding": "ISO-8859-1"})
     yield Case("UnicodeDecode", [WORDS], {"input_encoding": "nonesuch"})
+    for name in ("UTF-16", "UTF-32"):
+        for text, order in (("a語", "BE"), ("\ufeffa語", "BE"), ("\ufeffa語", "LE")):
+            given = as_tensor(text.encode(f"{name}-{order}"))
+            yield Case("UnicodeDecodeWithOffsets", [given], {"input_encoding": name})
     codes, splits = np.int32([72, 0x8A9E, 0x1F600, 0xD800, -1, 0x110000]), np.int64([0, 3, 3, 6])
     for errors in ("replace", "ignore", "strict"):
         for mode in flags("replace_control_characters"):

@@ -106,6 +106,8 @@ def pools(rng):
     yield Case("AvgPool", [x.astype(np.float16)], attrs)
     for name in ("MaxPool", "AvgPool"):
         yield Case(name, [x[:0]], attrs)
+        for side in (4, 7, 50):
+            yield Case(name, [x], attrs | {"ksize": [1, side, side, 1]})
         yield Case(name, [x], attrs | {"ksize": [2, 1, 1, 1]})
         yield Case(
             name, [x], attrs | {"ksize": [1, 1, 1, 2], "strides": [1, 1, 1, 2]}, gradient=False
