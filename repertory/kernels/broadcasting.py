@@ -5,23 +5,11 @@ from __future__ import annotations
 import itertools
 
 from repertory.errors import InvalidArgumentError
-from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import INDEX, INT32, INT64, NUMERIC, Array, ArrayNamespace, DType
+from repertory.graph.tensors import NUMERIC, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
 from repertory.kernels.elementwise import add_up, broadcast_shapes
-
-
-def index_type(name: str, default: DType = INT32) -> AttrDef:
-    """Declare a type attr that is int32 or int64."""
-    return AttrDef(name, "type", default, INDEX)
-
-
-def shape_of(x: Value) -> Value:
-    if x.spec.is_static:
-        return x.builder.constant(x.shape, INT64)
-    shape: Value = ops.Shape(x, out_type=INT64)
-    return shape
+from repertory.kernels.layout import index_type, shape_of
 
 
 def unbroadcast(gradient: Value, like: Value) -> Value:

@@ -6,17 +6,17 @@ from typing import Any, ClassVar
 
 from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import BOOL, NUMERIC, REAL, STRING, Array, ArrayNamespace
+from repertory.graph.tensors import BOOL, NUMERIC, PLAIN, REAL, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import shape_of, unbroadcast
+from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.elementwise import Elementwise, broadcast_shapes, where
+from repertory.kernels.layout import shape_of
 
 _COMPARISON = "x: T, y: T -> z: bool"
 _LOGICAL = "x: bool, y: bool -> z: bool"
 _TEST = "x: T -> y: bool"
 _SELECT = "condition: bool, t: T, e: T -> output: T"
 _ORDERED = REAL | {BOOL}
-_PLAIN = NUMERIC | {BOOL, STRING}
 
 
 class Predicate(Elementwise):
@@ -28,7 +28,7 @@ def _can_broadcast(x: Any, y: Any) -> bool:
     return all(a == b or 1 in (a, b) for a, b in sizes)
 
 
-@register("Equal", _COMPARISON, T=_PLAIN)
+@register("Equal", _COMPARISON, T=PLAIN)
 class Equal(Predicate):
     """Without `incompatible_shape_error`, shapes that do not broadcast give one scalar."""
 
@@ -59,7 +59,7 @@ class Equal(Predicate):
         return xp.asarray(self.when_incompatible)
 
 
-@register("NotEqual", _COMPARISON, T=_PLAIN)
+@register("NotEqual", _COMPARISON, T=PLAIN)
 class NotEqual(Equal):
     ufunc = "not_equal"
     when_incompatible = True
@@ -125,7 +125,7 @@ class IsFinite(Predicate):
     ufunc = "isfinite"
 
 
-@register("SelectV2", _SELECT, T=_PLAIN)
+@register("SelectV2", _SELECT, T=PLAIN)
 class SelectV2(Elementwise):
     def simplify(self, condition: Value, t: Value, e: Value) -> Value | None:
         if condition.constant is None or condition.shape != ():
@@ -142,7 +142,7 @@ class SelectV2(Elementwise):
         return None, unbroadcast(to_t, t), unbroadcast(to_e, e)
 
 
-@register("Select", _SELECT, T=_PLAIN)
+@register("Select", _SELECT, T=PLAIN)
 class Select(Op):
     """The choices have one shape. The condition has it too, or is a scalar, or picks rows."""
 

@@ -22,7 +22,7 @@ from repertory.graph.tensors import (
     DType,
 )
 from repertory.graph.value import Value
-from repertory.kernels.broadcasting import index_type
+from repertory.kernels.layout import index_type
 
 
 def _bin_count(size: Array) -> int:

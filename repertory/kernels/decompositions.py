@@ -14,9 +14,9 @@ from repertory.errors import InvalidArgumentError
 from repertory.graph.op import register
 from repertory.graph.tensors import Array, ArrayNamespace
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import shape_of
 from repertory.kernels.casts import real_part
 from repertory.kernels.elementwise import cast, conj
+from repertory.kernels.layout import shape_of
 from repertory.kernels.linalg import (
     LAPACK_DTYPES,
     MATRIX_FUNCTION,

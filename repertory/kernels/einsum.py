@@ -14,8 +14,9 @@ from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import BOOL, NUMERIC, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import shape_of, unbroadcast
+from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.elementwise import add_up, broadcast_shapes, conj
+from repertory.kernels.layout import shape_of
 from repertory.kernels.matmul import batch_matmul, matrix_product
 
 _ELLIPSIS = "."  # Inside this module, one character stands for it.

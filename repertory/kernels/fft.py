@@ -13,9 +13,9 @@ from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import COMPLEX, FLOAT32, FLOAT64, INT64, NUMERIC, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import shape_of
 from repertory.kernels.casts import real_dtype, real_part
 from repertory.kernels.elementwise import cast, conj
+from repertory.kernels.layout import shape_of
 
 _COMPLEX = AttrDef("Tcomplex", "type", np.dtype("complex64"), COMPLEX)
 _REAL = AttrDef("Treal", "type", FLOAT32, frozenset({FLOAT32, FLOAT64}))

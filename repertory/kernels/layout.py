@@ -10,15 +10,27 @@ import numpy as np
 from repertory.errors import InvalidArgumentError
 from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op
-from repertory.graph.tensors import INT32, INT64, STRING, Array, ArrayNamespace, DType
+from repertory.graph.tensors import INDEX, INT32, INT64, STRING, Array, ArrayNamespace, DType
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import index_type
 
 Sizes: TypeAlias = tuple[int, ...]
 
 
+def index_type(name: str, default: DType = INT32) -> AttrDef:
+    """Declare a type attr that is int32 or int64."""
+    return AttrDef(name, "type", default, INDEX)
+
+
 def index_types(*names: str, default: DType = INT32) -> dict[str, AttrDef]:
     return {name: index_type(name, default) for name in names}
+
+
+def are_known(op: Op, inputs: Sequence[Any]) -> bool:
+    """Whether every shape is, and every static input. The inputs are grouped as for a method."""
+    flat = [value for group in inputs for value in (group if type(group) is list else [group])]
+    return all(value.spec.is_static for value in flat) and all(
+        flat[position].constant is not None for position in op.static_positions()
+    )
 
 
 class Canonical(Op):
@@ -28,10 +40,7 @@ class Canonical(Op):
     """`canonical(*values)` gives that form, or None if this is it."""
 
     def simplify(self, *inputs: Any) -> Any:
-        flat = [v for group in inputs for v in (group if type(group) is list else [group])]
-        if not all(value.spec.is_static for value in flat):
-            return None
-        if any(flat[position].constant is None for position in self.static_positions()):
+        if not are_known(self, inputs):
             return None
         try:
             return self.canonical(*inputs)
@@ -123,6 +132,8 @@ def assign(xp: ArrayNamespace, new_array: Array, key: Any, value: Array) -> Arra
 
 
 def shape_of(x: Value, dtype: DType = INT64) -> Value:
+    if x.spec.is_static:
+        return x.builder.constant(x.shape, dtype)
     shape: Value = ops.Shape(x, out_type=dtype)
     return shape
 

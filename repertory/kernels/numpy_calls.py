@@ -12,9 +12,9 @@ import numpy as np
 
 from repertory.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from repertory.graph.op import Op, register
-from repertory.graph.tensors import BOOL, FLOATING, INDEX, NUMERIC, Array, ArrayNamespace, Shape
+from repertory.graph.tensors import BOOL, FLOATING, NUMERIC, Array, ArrayNamespace, Shape
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import shape_of, unbroadcast
+from repertory.kernels.broadcasting import unbroadcast
 from repertory.kernels.elementwise import BINARY, Elementwise, broadcast_shapes, conj, where
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -194,28 +194,6 @@ class LogAddExp(Elementwise):
 
     def gradient(self, dz: Value, z: Value, x: Value, y: Value) -> tuple[Value, Value]:
         return unbroadcast(dz * ops.Sigmoid(x - y), x), unbroadcast(dz * ops.Sigmoid(y - x), y)
-
-
-@register("_Put", "tensor: T, indices: Tindices, updates: T -> output: T", Tindices=INDEX)
-class Put(Op):
-    """TensorScatterUpdate, where only the last write to a place has a gradient."""
-
-    def infer(self, x: Value, indices: Value, updates: Value) -> Any:
-        return x.shape
-
-    def expand(self, x: Value, indices: Value, updates: Value) -> Any:
-        return ops.TensorScatterUpdate(x, indices, updates)
-
-    def gradient(self, dy: Value, y: Value, x: Value, indices: Value, updates: Value) -> Any:
-        serials = ops.Reshape(ops.Range(0, ops.Size(updates), 1), shape_of(updates))
-        nobody = ops.Fill(shape_of(x), np.array(-1, serials.dtype))
-        writers = ops.TensorScatterUpdate(nobody, indices, serials)
-        is_last = ops.Equal(ops.GatherNd(writers, indices), serials)
-        return (
-            where(ops.Less(writers, 0), dy, 0),
-            None,
-            where(is_last, ops.GatherNd(dy, indices), 0),
-        )
 
 
 @register("_Require", "input: T, condition: bool -> output: T")

@@ -29,7 +29,7 @@ from repertory.graph.tensors import (
 )
 from repertory.graph.value import Value
 from repertory.kernels import philox
-from repertory.kernels.broadcasting import index_type
+from repertory.kernels.layout import index_type
 from repertory.kernels.philox import Stream
 
 _PHILOX, _AUTO_SELECT = 1, 3

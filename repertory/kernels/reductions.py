@@ -27,8 +27,8 @@ from repertory.graph.tensors import (
     DType,
 )
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import index_type, shape_of
 from repertory.kernels.elementwise import accumulator_dtype, cast, conj
+from repertory.kernels.layout import index_type, read_axis, shape_of
 
 _REDUCTION = "input: T, reduction_indices: Tidx -> output: T"
 _LOGICAL_REDUCTION = "input: bool, reduction_indices: Tidx -> output: bool"
@@ -316,7 +316,7 @@ class ArgExtreme(Op):
         return positions.astype(self.output_dtypes[0], copy=False)
 
     def _axis(self, shape: tuple[int, ...], dimension: Array) -> int:
-        axis = single_axis(dimension, len(shape))
+        axis = read_axis(dimension, len(shape))
         if not shape[axis]:
             raise InvalidArgumentError(f"Reduction axis {axis} is empty in shape {shape}")
         return axis

@@ -26,8 +26,8 @@ from repertory.graph.tensors import (
 )
 from repertory.graph.value import Value, ops
 from repertory.kernels import philox
-from repertory.kernels.broadcasting import index_type, unbroadcast
-from repertory.kernels.layout import read_scalar
+from repertory.kernels.broadcasting import unbroadcast
+from repertory.kernels.layout import index_type, read_scalar
 from repertory.kernels.philox import Stream
 from repertory.kernels.random import (
     KEYED,

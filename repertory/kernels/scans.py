@@ -7,22 +7,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import FLOATING, INEXACT, NUMERIC, REAL, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import index_type
 from repertory.kernels.elementwise import accumulator_dtype, conj, where
-from repertory.kernels.reductions import extremes_of, single_axis
+from repertory.kernels.layout import index_type, read_scalar, wrap_axis
+from repertory.kernels.reductions import extremes_of
 
 _SCAN = "x: T, axis: Tidx -> out: T"
 _TIDX = index_type("Tidx")
 
 
 def _scan_axis(axis: Array, rank: int) -> int:
-    if axis.ndim:
-        raise InvalidArgumentError(f"The axis must be a scalar, but has shape {axis.shape}")
-    return single_axis(axis, rank)
+    return wrap_axis(read_scalar(axis, "The axis"), rank)
 
 
 class Scan(Op):

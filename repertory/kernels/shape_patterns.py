@@ -9,6 +9,7 @@ from repertory.errors import InvalidArgumentError
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import Array, ArrayNamespace, TensorSpec
 from repertory.graph.value import Value, ops
+from repertory.kernels.layout import are_known
 
 
 def match_shapes(op_name: str, patterns: str, *tensors: Any) -> dict[str, Any]:
@@ -59,10 +60,7 @@ class ExpectShapes(Op):
 
 def accepts(op: Op, *inputs: Any) -> bool:
     """Whether these inputs are known to suit the op, so that `simplify` would hide no error."""
-    flat = [value for group in inputs for value in (group if type(group) is list else [group])]
-    if not all(value.spec.is_static for value in flat):
-        return False
-    if any(flat[position].constant is None for position in op.static_positions()):
+    if not are_known(op, inputs):
         return False
     try:
         op.infer(*inputs)

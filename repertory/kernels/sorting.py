@@ -11,9 +11,8 @@ from repertory.graph.attrs import AttrDef
 from repertory.graph.op import Op, register
 from repertory.graph.tensors import BOOL, INDEX, INT32, INT64, NUMERIC, REAL, Array, ArrayNamespace
 from repertory.graph.value import Value, ops
-from repertory.kernels.broadcasting import index_type, shape_of
 from repertory.kernels.elementwise import cast
-from repertory.kernels.reductions import single_axis
+from repertory.kernels.layout import index_type, shape_of, wrap_axis
 
 _COUNT_TYPES = INDEX | {np.dtype("int16")}
 _SHORT_ROW = 64  # Sorting one of these whole is quicker than selecting from it first.
@@ -25,7 +24,7 @@ class AlongAxis(Op):
     fresh = True
 
     def infer(self, x: Value) -> Any:
-        single_axis(np.asarray(self.axis), len(x.shape))
+        wrap_axis(self.axis, len(x.shape))
         return x.shape
 
 
@@ -48,7 +47,7 @@ class ArgSort(AlongAxis):
     differentiable = False
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
-        single_axis(np.asarray(self.axis), x.ndim)  # NumPy would flatten a scalar.
+        wrap_axis(self.axis, x.ndim)  # NumPy would flatten a scalar.
         return xp.argsort(x, axis=self.axis, stable=True).astype(INT64, copy=False)
 
 

@@ -38,7 +38,7 @@ def test_a_family_is_imported_when_one_of_its_ops_is_used():
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, cwd=manual.PAGE.parents[1]
     )
-    assert done.stdout == "[] 13 ['audio', 'broadcasting', 'shape_patterns']\n", done.stderr
+    assert done.stdout == "[] 13 ['audio', 'shape_patterns']\n", done.stderr
 
 
 def test_the_manual_lists_every_op():
