@@ -155,11 +155,14 @@ def prepare(transform, links):
     return specialize(graph, graph.input_specs, lower=True)
 
 
-def measure_scaling(rounds=7):
-    """A round handles as many nodes of each size, so both pay for their garbage collections."""
+def measure_scaling():
+    """A round handles as many nodes of each size, so both pay for their garbage collections.
+
+    The nodes counted are those of the function itself, not of its gradient.
+    """
     harness.print_header("Traced and optimised", "1,000 nodes", "10,000 nodes", "Growth")
-    for name, transform in (("A function", rp.function), ("A gradient", rp.grad)):
-        links = round(1000 / (len(prepare(transform, 100).nodes) / 100))  # For 1,000 nodes.
+    links = round(1000 / (len(prepare(rp.function, 100).nodes) / 100))  # For 1,000 nodes.
+    for name, transform, rounds in (("A function", rp.function, 7), ("Its gradient", rp.grad, 3)):
         samples = {1: [], 10: []}
         for scale in [1, 10] * rounds:
             began = time.perf_counter()

@@ -75,7 +75,22 @@ class _HoldsGraphs(Resumable):
             return builder.apply(last.op or self, inputs, name=name, specs=last.specs)
 
 
+def _gives_new_arrays(graph: Graph) -> bool:
+    """Whether nothing else can see its results: not an argument, a view or another result."""
+    seen = {edge for node in graph.body if not node.op.fresh for edge in node.inputs}
+    return (
+        not graph.stateful
+        and len(set(graph.outputs) - seen) == len(graph.outputs)
+        and all(graph.by_name[e.node].op.fresh and graph.spec(e).is_dense for e in graph.outputs)
+    )
+
+
 class Branching(_HoldsGraphs):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        branches = branches_of(self)
+        self.__dict__["fresh"] = bool(branches) and all(map(_gives_new_arrays, branches or ()))
+
     @property
     def options(self) -> Sequence[Any]:
         raise NotImplementedError

@@ -20,8 +20,6 @@ def cases(rng):
     for a, b in ((x, y), (unusual, unusual)):
         yield Case("_LogAddExp", [a, b], expected=np.logaddexp(a, b))
 
-    updates = draw(rng, (3, 3), np.float64)
-    yield Case("_Put", [x, np.int64([[1], [0], [1]]), updates], expected=updates[1:])
     yield Case("_Require", [x, x > 0], {"message": "no"}, expected=x)
     yield Case("_Require", [x, x < 0], {"message": "no"}, expected=REFUSED)
 

@@ -188,3 +188,23 @@ def test_devices_and_remote_calls(run):
         run(rp.function(function), X, "/cpu:9")
     with refused("examples are", "test_control_flow.py"):
         run(rp.function(function), X, "second")
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda x: (x + 1, x * 2),
+        lambda x: (x, x * 2),
+        lambda x: (y := x + 1, y),
+        lambda x: (y := x + 1, y[::-1]),
+    ],
+)
+def test_what_a_branch_gives_shares_no_memory(run, branch):
+    def function(x):
+        first, second = rp.cond(x[0] == 0, branch, lambda x: (-x, x * x), x)
+        return first * 3, second
+
+    x = np.arange(4.0)
+    check(run, function, x, compiled=True)
+    assert x.tolist() == [0, 1, 2, 3]
+    assert not np.shares_memory(run(rp.function(function), x)[1], x)

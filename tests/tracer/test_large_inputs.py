@@ -80,8 +80,8 @@ def test_an_error_in_a_block_gives_its_place_in_the_whole(run):
 
 
 def test_a_long_table_of_knots(run):
-    knots = np.linspace(0, 1, 10_000)
-    for x in (np.linspace(-1, 2, 9000), _rng.uniform(size=9000)):
+    knots = np.linspace(0, 1, 100)
+    for x in (np.linspace(-1, 2, 70_000), _rng.uniform(size=70_000)):
         check(run, np.interp, x, knots, knots**2)
         slopes = run(rp.grad(lambda x: np.interp(x, knots, 3 * knots).sum()), x)
         assert_same(slopes, 3.0 * ((x >= 0) & (x < 1)))

@@ -83,7 +83,10 @@ def test_one_mask_needs_no_scatter():
         return z
 
     concrete, _ = rp.function(function).resolve((X,), {})
-    assert not {node.op for f in concrete.library for node in f.nodes} & {"Where", "_Put"}
+    assert not {node.op for f in concrete.library for node in f.nodes} & {
+        "Where",
+        "TensorScatterUpdate",
+    }
 
 
 @pytest.mark.parametrize("x", [np.array([-1.0, 0.0, 4.0]), np.array([0.0, -1.0, -4.0])])

@@ -45,6 +45,7 @@ from repertory.tracer.trace import active_trace
 from repertory.tracer.user_code import user_line
 
 _ALL = slice(None)
+_PUT = "TensorScatterUpdate"
 _NOT_AN_INDEX = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean "
     "arrays are valid indices"
@@ -231,17 +232,17 @@ class Index:
         leading = range(points.ndim - 1)
         return traced(np.moveaxis(picked, leading, [self.position + i for i in leading]))
 
-    def write(self, x: TracedArray, value: TracedArray, scatter: str = "_Put") -> TracedArray:
+    def write(self, x: TracedArray, value: TracedArray, scatter: str = _PUT) -> TracedArray:
         """What `x` holds afterwards. `value` has its dtype."""
         window = self._window(x)
-        if not (window.is_static or self.axes or scatter != "_Put"):
+        if not (window.is_static or self.axes or scatter != _PUT):
             return self._updated(x, value)
         if not window.is_static and (None in self._other_sizes or not self.axes):
             raise unsupported("this write to a part whose size depends on values", "Use np.where")
         if self._is_one_point:
             *stages, old = self._narrowed(window)
             value = fitted(value, old.shape)
-            value = value if scatter == "_Put" else _COMBINERS[scatter](old, value)
+            value = value if scatter == _PUT else _COMBINERS[scatter](old, value)
             for whole, axis, place in zip(stages[::-1], self.axes, self.coordinates, strict=True):
                 value = op_with_sizes(whole.sizes, "_IndexUpdate", whole, place, value, axis=axis)
             return self._with_window(x, value)

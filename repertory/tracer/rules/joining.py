@@ -313,21 +313,20 @@ def pad(array: Like, pad_width: Any, mode: str = "constant", **options: Any) -> 
         if callable(mode) or mode == "empty":
             raise unsupported(f"np.pad in mode {mode!r}")
         return delegate("pad", x, widths.tolist(), mode, **options)
-    for axis, width in enumerate(widths):
-        if width.any():
-            x = _extended(x, axis, width[0], width[1], mode)
-    return fresh(x)
+    return fresh(_extended(x, widths.tolist(), mode))
 
 
-def _extended(x: TracedArray, axis: int, before: int, after: int, mode: str) -> Any:
-    """Only the elements near the ends have a say in what is added."""
+def _extended(x: TracedArray, widths: list[list[int]], mode: str) -> Any:
+    """Each part is padded along the later axes first, so that it can be built in its place."""
+    if not widths:
+        return x
+    axis, (before, after) = x.ndim - len(widths), widths[0]
     size, reach = x.shape[axis], max(before, after) + 1
     near = np.r_[:reach, size - reach : size] if size > 2 * reach else np.arange(size)
     places = np.pad(near, (before, after), mode)
-    head, tail = (
-        _picked(x, axis, part) for part in (places[:before], places[len(places) - after :])
-    )
-    return concatenate([head, x, tail], axis)
+    head = [_picked(x, axis, places[:before])] if before else []
+    tail = [_picked(x, axis, places[-after:])] if after else []
+    return concatenate([_extended(part, widths[1:], mode) for part in (*head, x, *tail)], axis)
 
 
 def _pad_with(x: TracedArray, widths: Any, values: TracedArray) -> TracedArray:

@@ -22,7 +22,8 @@ from repertory.tracer.rules.table import (
 )
 from repertory.tracer.trace import active_trace
 
-_LONG_TABLE = 2**13
+_MANY_POINTS = 2**16  # More than a batch has: a batcher cannot take a branch on all its rows.
+_LONG_TABLE = 64
 _ORDER_SAMPLES = 64
 
 
@@ -132,8 +133,8 @@ def interp(
         return delegate("interp", x, knots, values, left, right, period)
     x, knots, values = (cast(array, np.float64) for array in (x, knots, values))
     own = functools.partial(_interpolated, x, knots, values, left, right)
-    is_large = x.ndim == 1 and x.is_static and min(x.size, len(knots)) >= _LONG_TABLE
-    if not is_large or active_trace().is_differentiated:
+    is_large = x.ndim == 1 and x.is_static and x.size >= _MANY_POINTS
+    if not is_large or len(knots) < _LONG_TABLE or active_trace().is_differentiated:
         return own()
     # NumPy walks along a table in step with points that are in order. We search for each one.
     rises = np.all(np.diff(x[:: x.size // _ORDER_SAMPLES]) >= 0)
@@ -147,7 +148,7 @@ def _interpolated(x: Like, knots: Like, values: Like, left: Like, right: Like) -
     else:
         line = [part[before] for part in _lines(knots[:-1], knots[1:], values[:-1], values[1:])]
     start, base, slope = line
-    inside = np.where(x == start, base, slope * (x - start) + base)
+    inside = np.where((x == start) & ~np.isfinite(slope), base, slope * (x - start) + base)
     places = [x < knots[0], x > knots[-1], x == knots[-1], x == -np.inf]
     ends = [values[0] if left is None else left, values[-1] if right is None else right]
     return np.select(places, [*ends, values[-1], values[0]], inside)[()]

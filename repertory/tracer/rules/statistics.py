@@ -15,6 +15,7 @@ from repertory.tracer.rules.table import (
     rule,
     spread_over,
 )
+from repertory.tracer.trace import active_trace
 
 
 def squared_magnitude(x: Like) -> Any:
@@ -38,7 +39,7 @@ def _spread(names: str, *, skips_nans: bool, is_root: bool) -> None:
         x = inexact(a) if dtype is None else cast(a, dtype)
         if skips_nans:
             where = ~np.isnan(x) & where
-            x = np.where(where, x, 0)
+            x = np.where(where, x, 0) if active_trace().is_differentiated else x
         mean = np.mean(x, axis, keepdims=True, where=where) if mean is None else mean
         total = np.sum(squared_magnitude(x - mean), axis, keepdims=keepdims, where=where)
         if where is True:
