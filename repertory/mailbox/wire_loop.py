@@ -1,6 +1,6 @@
 """The loop of a worker process, which has only descriptors, timers and posted calls to serve.
 
-Importing asyncio would take a fifth of the worker's start, and each turn of it a small call's time.
+Importing asyncio would add a fifth to the time that a worker takes to start.
 """
 
 from __future__ import annotations

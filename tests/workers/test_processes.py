@@ -266,6 +266,7 @@ def test_bad_options_are_refused(options):
 async def test_a_worker_frees_constants_and_variables_that_the_client_dropped():
     async with open_worker() as runtime:
         worker = psutil.Process(status(runtime).pid)
+        await runtime.run(kernels.stop_collecting_garbage, target=WORKER)
 
         async def use_and_drop():
             constant, variable = rp.constant(np.ones(1 << 20)), rp.Variable(np.ones(1 << 20))
@@ -277,12 +278,13 @@ async def test_a_worker_frees_constants_and_variables_that_the_client_dropped():
             return memory.rss - memory.shared
 
         sizes = []
-        for _ in range(8):
+        for _ in range(12):
             await use_and_drop()
-            await until_collected(lambda: not runtime.statistics().live_handles)
-            await until_quiet(runtime)
+            gc.collect()
+            await until_collected(lambda: runtime.statistics().live_handles == 1)  # The kernel's.
+            await until_quiet(runtime, handles=1)
             sizes.append(private_bytes())
-        # Keeping either kind would add 48 MB.
+        # Keeping either kind would add 80 MB.
         await until_collected(lambda: private_bytes() - sizes[1] < 40 << 20)
 
 

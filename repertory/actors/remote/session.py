@@ -72,6 +72,7 @@ class _Run(Invocation):
     def stop(self) -> None:
         super().stop()
         self.session.finish(self)
+        self.settle(None)  # Until then its hooks hold its job, in a cycle that would keep the item.
 
 
 class Session(Conversation):
