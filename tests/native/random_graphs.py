@@ -125,6 +125,13 @@ class Grower:
         key = self.key(x)
         return strided_slice_update(x, key, self.partner(x, strided_slice(x, key).shape))
 
+    def step_add_to_part(self, x):
+        if not x.shape:
+            return None
+        part = strided_slice(x, key := self.key(x))
+        other = self.pick([self.partner(part), ops.ReverseV2(part, [0])])
+        return strided_slice_update(x, key, part + other)
+
     def step_update_row(self, x):
         if not x.shape:
             return None

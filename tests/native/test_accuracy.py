@@ -146,6 +146,16 @@ def test_power_is_within_four_ulp(dtype, cpu):
 
 @on_each_cpu
 @on_each_float
+def test_constant_powers_are_within_four_ulp(dtype, cpu):
+    x, exponents = samples(dtype, 30, COUNT), [-32, -7, -6.5, -2, -1.5, -0.5, 1.5, 2.5, 5, 12, 31.5]
+    graph = specialized(build(lambda x: [ops.Pow(x, dtype(y)) for y in exponents], x))
+    with np.errstate(all="ignore"):
+        for y, got in zip(exponents, run(compiled(graph, cpu), x), strict=True):
+            assert ulp_errors(got, np.power(x.astype(np.longdouble), y)).max() <= MAX_ULP, y
+
+
+@on_each_cpu
+@on_each_float
 @pytest.mark.parametrize(("name", "reference"), [("Atan2", np.arctan2), ("hypot", np.hypot)])
 def test_functions_of_two_are_within_four_ulp(name, reference, dtype, cpu):
     x = samples(dtype, 10, COUNT)

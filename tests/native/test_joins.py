@@ -56,6 +56,32 @@ def test_a_stencil_needs_no_memory_but_its_result(stencil, cpu):
     assert peak_bytes(check(stencil, GRID, cpu=cpu), GRID, generate) < 1.2 * GRID.nbytes
 
 
+def test_part_of_a_temporary_is_updated_in_place():
+    def function(u):
+        v, inner = u * 2, np.s_[1:, :]
+        return strided_slice_update(v, inner, strided_slice(v, inner) + strided_slice(u, inner))
+
+    assert peak_bytes(check(function, GRID), GRID, generate) < 1.2 * GRID.nbytes
+
+
+def test_index_vectors_are_not_stacked_to_be_used():
+    def function(u):
+        return ops.GatherNd(u, ops.Pack([ops.Abs(u), u * u], axis=-1))
+
+    assert peak_bytes(check(function, GRID), GRID, generate) < 1.5 * GRID.nbytes
+
+
+@on_each_cpu
+@pytest.mark.parametrize("dtype", ["uint8", "float64", "complex64"])
+def test_narrow_columns_are_interleaved(dtype, cpu):
+    def function(x):
+        stacked = ops.Pack([x + 1, x, x + x], axis=-1)
+        twice = ops.BroadcastTo(ops.ExpandDims(stacked, 2), [*x.shape, 2, 3])
+        return [ops.ConcatV2([stacked, stacked + 2], 2), twice + 1]
+
+    check(function, abs(GRID[:41]).astype(dtype), cpu=cpu)
+
+
 def test_a_loop_takes_turns_with_two_buffers():
     def function(count, u):
         return repeat(count, lambda i, u, v: [padded(u) + v, roll(v, 1, 1)], u, u * 2)

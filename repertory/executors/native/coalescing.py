@@ -51,6 +51,10 @@ class _Uses:
         if (following := bisect.bisect_right(uses, position)) == len(uses):
             return source in self._local
         next_use = self._block[uses[following]]
+        if following == len(uses) - 1 and source in self._local:  # As in `x[1:] += y`.
+            is_untouched = not any(position < at < uses[-1] for at in self._writes[target])
+            if is_untouched and uses[-1] in self._writes[target]:
+                return self._is_in_place(uses[-1], source, target)
         if not isinstance(next_use, Move) or next_use.target.home is not source:
             return False
         is_moved_back = next_use.source.home is target and following == len(uses) - 1

@@ -26,6 +26,10 @@ class Patch(NamedTuple):
     def part_of(self, view: View) -> View:
         return self.stand_ins.get(view) or view.box(self.corner, self.shape)
 
+    def restrict(self, statement: Statement) -> Statement:
+        operands = [*map(self.part_of, statement.operands)]
+        return statement.with_views(operands, self.part_of(statement.target))
+
     def narrowed(self, corner: Sequence[int], shape: Sequence[int]) -> Patch:
         stand_ins = {view: part.box(corner, shape) for view, part in self.stand_ins.items()}
         return Patch([*map(operator.add, self.corner, corner)], shape, stand_ins)
@@ -96,13 +100,7 @@ class Patchwork(Step):
         stored: Collection[Buffer],
         target: Target,
     ) -> None:
-        self._nests = []
-        for patch in patches:
-            parts = [
-                s.with_views([*map(patch.part_of, s.operands)], patch.part_of(s.target))
-                for s in statements
-            ]
-            self._nests.append(Nest(parts, stored, target))
+        self._nests = [Nest([*map(p.restrict, statements)], stored, target) for p in patches]
         largest = max(self._nests, key=lambda nest: nest.size)
         self.extent, self.tile, self.may_fail = largest.extent, largest.tile, largest.may_fail
         self.cost = sum(nest.cost for nest in self._nests)

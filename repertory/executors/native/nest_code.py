@@ -131,16 +131,25 @@ class NestWriter:
             else:
                 operands = [value_of(view) for view in statement.operands]
                 values[statement.target] = self._apply(statement, operands)
-        for view, value in values.items():
-            if view in self._stored:
-                self._store(view, value, place)
+        together: dict[View, list[View]] = {}
+        for view in filter(self._stored.__contains__, values):
+            together.setdefault(view._replace(offset=0), []).append(view)
+        for views in together.values():
+            self._store(views, tiles.concatenate([values[view] for view in views]), place)
 
-    def _store(self, view: View, value: Register, place: _Place) -> None:
-        pointer = place.pointers[self._numbers[view]]
-        if view in self.streamed and value.lanes * view.dtype.itemsize % LINE_BYTES == 0:
+    def _store(self, views: Sequence[View], value: Register, place: _Place) -> None:
+        """The views differ only in offset. Columns side by side are stored as whole vectors."""
+        view, pointer = views[0], place.pointers[self._numbers[views[0]]]
+        if (
+            view in self.streamed
+            and len(views) == 1
+            and value.lanes * view.dtype.itemsize % LINE_BYTES == 0
+        ):
             self._code.stream(value, pointer)
         else:
-            tiles.store_tile(value, pointer, self._offsets(view, place.tile))
+            offsets = self._offsets(view, place.tile)
+            moved = [other.offset - view.offset + at for other in views for at in offsets]
+            tiles.store_tile(value, pointer, moved)
 
     def _load(self, view: View, place: _Place) -> Register:
         if view.is_number:

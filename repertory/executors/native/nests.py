@@ -15,6 +15,8 @@ from repertory.graph.tensors import BOOL
 
 _REGISTERS_PER_TILE = 4  # Independent chains, which hide each instruction's latency.
 _PART_ELEMENTS = 2**15
+_ENOUGH_ROWS = 8  # To share out, even if each is as long as so many parts:
+_LONG_ROWS = 5
 _PATCH = 32
 _CYCLES_PER_NANOSECOND = 3
 _BYTES_PER_NANOSECOND = 40
@@ -114,6 +116,7 @@ class Nest(Step):
         *outer, inner = axes
         width = min(lanes * _REGISTERS_PER_TILE, 64)
         columns, rows = inner.size if inner.size < width + lanes else width, 1
+        entire: list[Axis] = []  # Short axes that lie wholly within a tile.
         far_apart = [number for number, stride in enumerate(inner.strides) if abs(stride) > 4]
         across = [a for a in outer if any(a.strides[number] == 1 for number in far_apart)]
         if across and inner.size >= 4:  # A square tile uses whole vectors of a transposed view.
@@ -129,7 +132,10 @@ class Nest(Step):
             columns = min(inner.size, lanes)
             rows = min(lanes // columns, 16) if outer else 1
         elif outer and inner.size < lanes:
-            rows = min(lanes, 16)
+            rows, short = min(lanes, 16), inner.size
+            reduces = any(axis.is_reduced for axis in axes)  # Folding such tiles is slow.
+            while len(outer) > 1 and not reduces and (short := short * outer[-1].size) <= rows:
+                entire.insert(0, outer[-1]._replace(tile=outer.pop().size))
         elif outer and outer[-1].is_reduced and not inner.is_reduced and columns < inner.size:
             columns, rows = (
                 max(width // 2, lanes),
@@ -137,7 +143,7 @@ class Nest(Step):
             )  # The totals go to memory once for these rows.
         if rows > 1:
             outer[-1] = outer[-1]._replace(tile=min(rows, outer[-1].size))
-        return [*outer, inner._replace(tile=columns)]
+        return [*outer, *entire, inner._replace(tile=columns)]
 
     def _branches(self) -> bool:
         primitives = [PRIMITIVES.get(statement.primitive) for statement in self.statements]
@@ -145,7 +151,8 @@ class Nest(Step):
 
     def _choose_split(self) -> int:
         first = self.axes[0]
-        if not first.is_reduced and self.size // first.size <= _PART_ELEMENTS:
+        longest = _PART_ELEMENTS * (_LONG_ROWS if first.size >= _ENOUGH_ROWS else 1)
+        if not first.is_reduced and self.size // first.size <= longest:
             return 0
         for number, axis in enumerate(self.axes):
             if axis.size >= (512 if axis.is_reduced else 16 * axis.tile):
@@ -196,7 +203,9 @@ class Nest(Step):
     def may_overwrite(self, source: Buffer, target: Buffer) -> bool:
         views = [a.view for a in self.accesses if a.view.buffer in (source, target)]
         is_shift = any(buffer is source for a in self.accesses for buffer, _ in a.view.shifts)
-        return not is_shift and all(v.is_whole and v not in self._tables for v in views)
+        is_alike = len({view._replace(buffer=source) for view in views}) == 1
+        is_one_to_one = views[0].strides.count(0) == views[0].shape.count(1)
+        return is_alike and is_one_to_one and not is_shift and self._tables.isdisjoint(views)
 
     def emit(self, code: Code, span: Span) -> None:
         axes, axis = list(self.axes), self.axes[self.split]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.executors.native import complex_math, division, inverses, transcendental
-from repertory.executors.native.ir import Register, Variable
+from repertory.executors.native import complex_math, division, inverses, powers, transcendental
+from repertory.executors.native.ir import Register
 from repertory.graph.tensors import BOOL, INT32, INT64, DType
 
 
@@ -60,33 +60,6 @@ def _sign(x: Register) -> Any:
 
 def _divides_by_zero(x: Register, y: Register) -> Any:
     return y.equals(0)
-
-
-def _integer_power(x: Register, y: Register) -> Any:
-    if y.known is not None and y.known >= 0:
-        return _repeated_product(x, int(y.known))
-    result, base, exponent = Variable(x.like(1)), Variable(x), Variable(y.at_least(0))
-    with x.code.repeat() as done:
-        x.code.jump_if(~exponent.get().differs(0).any(), done)
-        result.set(result.get() * (exponent.get() & 1).differs(0).select(base.get(), 1))
-        base.set(base.get() * base.get())
-        exponent.set(exponent.get() >> 1)
-    return result.get()
-
-
-def _repeated_product(x: Register, count: int) -> Any:
-    if count < 2:
-        return x if count else x.like(1)
-    root = _repeated_product(x, count // 2)
-    return root * root * x if count % 2 else root * root
-
-
-def _float_power(x: Register, y: Register) -> Any:
-    if y.known in (0, 1, 2, 3, 4):
-        return _repeated_product(x, int(y.known))
-    if y.known == 0.5:  # NumPy takes this short cut too, which differs at -0 and -inf.
-        return x.intrinsic("sqrt")
-    return 1 / x if y.known == -1 else transcendental.power(x, y)
 
 
 def _shift_count(y: Register) -> Register:
@@ -173,7 +146,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "Asinh": Primitive(inverses.asinh, 28),
     "Acosh": Primitive(inverses.acosh, 24),
     "Atanh": Primitive(inverses.atanh, 20),
-    "Pow": Primitive(_by_kind(_float_power, _integer_power), 50, lambda x, y: y < 0),
+    "Pow": Primitive(_by_kind(powers.of_floats, powers.of_integers), 50, lambda x, y: y < 0),
     "FloorDiv": Primitive(division.floor_quotient, 16, _divides_by_zero),
     "TruncateDiv": Primitive(division.quotient, 12, _divides_by_zero),
     "FloorMod": Primitive(division.floor_remainder, 16, _divides_by_zero, branches=True),

@@ -76,7 +76,7 @@ class Stage(Item):
         # Memory is idle while a step works in the cache, but not while one streams a result.
         idle = [s for s in self.steps if self.streamed.isdisjoint(b.home for b in s.writes())]
         slowest = max(idle or self.steps, key=lambda step: step.arithmetic)
-        if not slowest.arithmetic or self.row_bytes() * self.block > 2 * _BLOCK_BYTES:
+        if not slowest.arithmetic or self.row_bytes() * self.block > _MAX_BLOCK_BYTES // 4:
             return slowest, []
         before = sum(len(step.accesses) for step in self.steps[: self.steps.index(slowest)])
         first_uses = {a.view.buffer.home: n for n, a in reversed([*enumerate(self.accesses)])}

@@ -22,7 +22,8 @@ from repertory.executors.native.views import View
 from repertory.graph.graph import Node
 from repertory.graph.op import OPS
 from repertory.graph.tensors import BOOL, COMPLEX, INT32, INT64
-from repertory.kernels.reductions import reduction_axes, single_axis
+from repertory.kernels.layout import read_axis
+from repertory.kernels.reductions import reduction_axes
 
 _LONG_ROW = 2**11
 _LONG_COLUMN = 2**16
@@ -75,7 +76,7 @@ _SCANS = {"Cumsum": "AddV2", "Cumprod": "Mul", "_Cummax": "Maximum", "_Cummin": 
 
 @rule(" ".join(_SCANS))
 def _scan(plan: Plan, node: Node, x: View, axis_view: View) -> View:
-    axis = single_axis(require_known(axis_view), len(x.shape))
+    axis = read_axis(require_known(axis_view), len(x.shape))
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
     terms, totals = plan.reshape(plan.contiguous(x), shape), plan.new(x.dtype, shape)
     options = {name: node.attrs[name] for name in ("exclusive", "reverse")}
@@ -102,7 +103,7 @@ def _reduce(plan: Plan, node: Node, x: View, indices: View) -> View:
 @rule("ArgMax ArgMin _ArgMax _ArgMin")
 def _position_of_extreme(plan: Plan, node: Node, x: View, dimension: View) -> View:
     op: Any = node.op
-    axis = single_axis(require_known(dimension), len(x.shape))
+    axis = read_axis(require_known(dimension), len(x.shape))
     is_long = x.shape[axis] > (_LONG_ROW if x.strides[axis] == 1 else _LONG_COLUMN)
     first = (_search_by_blocks if is_long else _search)(plan, op, x, axis)
     return plan.compute("Cast", plan.reshape(first, shape_of(node)), dtype=node.specs[0].dtype)
