@@ -52,14 +52,6 @@ def reduction_axes(indices: Array, rank: int) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def single_axis(axis: Array, rank: int) -> int:
-    if axis.size != 1:
-        raise InvalidArgumentError(f"The axis must be a scalar, but has shape {axis.shape}")
-    if not -rank <= (number := axis.item()) < rank:
-        raise InvalidArgumentError(f"Expected an axis in [{-rank}, {rank}), but got {number}")
-    return int(number % rank)
-
-
 def reduced_shape(shape: tuple[int, ...], axes: tuple[int, ...], keep_dims: bool) -> list[int]:
     if keep_dims:
         return [1 if axis in axes else size for axis, size in enumerate(shape)]
