@@ -15,6 +15,7 @@ from repertory.graph import trees
 from repertory.graph.tensors import STRING, Tensor, TensorSpec, as_dtype, as_tensor
 from repertory.tracer.array import TracedArray, plain
 from repertory.tracer.function_object import SLOW, parameters_of
+from repertory.tracer.given_dtypes import element_type
 from repertory.tracer.guards import is_plain
 from repertory.tracer.source import Source
 
@@ -64,7 +65,7 @@ class Arguments:
     def _leaf_key(leaf: Any, frozen: bool) -> Hashable:
         kind: Any = type(leaf)
         if kind in _ARRAYS:
-            return (kind, leaf.dtype, leaf.shape)
+            return (kind, leaf.dtype, leaf.shape, leaf.dtype == STRING and element_type(leaf))
         return (kind,) if _is_scalar(leaf) and not frozen else static_key(leaf)
 
     def is_input(self, position: int) -> bool:
@@ -236,6 +237,9 @@ class _Matcher:
         else:
             dtype, shape = constant(leaf.dtype), constant(leaf.shape)
             self._fail_if(f"{other_type} or {name}.dtype != {dtype} or {name}.shape != {shape}")
+            if leaf.dtype == STRING:
+                held = constant(element_type(leaf))
+                self._fail_if(f"{constant(element_type)}({name}) is not {held}")
             is_ready = leaf.dtype == as_dtype(leaf.dtype) != STRING
             self._is_slow |= not is_ready and leaf.nbytes > _CONVERTED_ON_THE_LOOP
             is_plain_array = is_ready and type(leaf) is np.ndarray

@@ -16,7 +16,7 @@ from repertory.graph.value import Value, ops
 from repertory.tracer import advice
 from repertory.tracer.aliasing import Aliased, View
 from repertory.tracer.bytecode import answer_that_goes_on, is_in_a_call
-from repertory.tracer.given_dtypes import note_dtype, seen_dtype, string_type
+from repertory.tracer.given_dtypes import note_array, note_dtype, seen_dtype, string_type
 from repertory.tracer.operands import Operand, rules
 from repertory.tracer.text_flow import is_only_shown
 from repertory.tracer.trace import active_trace, current_trace, refuse
@@ -51,7 +51,7 @@ class TracedArray(Aliased, Operand):
             return _PYTHON_TYPES[self.dtype.kind]
         if not self.is_scalar:
             return np.ndarray
-        return string_type(self) if self.dtype == STRING and _is_for_user() else self.dtype.type
+        return string_type() if self.dtype == STRING and _is_for_user() else self.dtype.type
 
     @property
     def dtype(self) -> DType:
@@ -107,7 +107,7 @@ class TracedArray(Aliased, Operand):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.itemsize
+        return self.itemsize * rules().table.count_of(self, None)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return self._as_text(repr)
@@ -183,7 +183,7 @@ class TracedArray(Aliased, Operand):
         if (
             may_check
             and set(self.sizes) <= {1}
-            and (answer := answer_that_goes_on(frame)) is not None
+            and (answer := answer_that_goes_on(frame, self._value.node.kind == "Equal")) is not None
         ):
             attempt = active_trace().attempt
             attempt.checks += 1
@@ -285,7 +285,7 @@ def unwrap(value: Any) -> Value:
     if type(value) is not np.ndarray or value.dtype.kind not in "biufc" or not value.dtype.isnative:
         given, value = value, plain(value)
         if type(given) is np.ndarray:
-            note_dtype(given.dtype)
+            note_array(given)
     return active_trace().constant(value)
 
 

@@ -154,20 +154,22 @@ def with_calls_marked(code: CodeType, callees: Set[str]) -> CodeType:
     return code.replace(co_code=bytes(changed), co_names=tuple(names), co_consts=tuple(constants))
 
 
-def answer_that_goes_on(frame: FrameType) -> bool | None:
+def answer_that_goes_on(frame: FrameType, is_equality: bool) -> bool | None:
     """For a frame that is testing a condition, as in `assert ok` or `if bad: raise`: the answer
     that it needs so as not to raise. None if it is doing anything else."""
     code = instructions_of(frame.f_code)
     position = bisect.bisect_right(code, frame.f_lasti, key=_OFFSET) - 1
+    # `a.shape != b.shape` asks whether each pair of items is equal.
+    is_reversed = is_equality and code[position].argval == "!="
     position += code[position].opname in ("TO_BOOL", "COMPARE_OP")
     jump = code[position]
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
         return None
     jumps_if = jump.opname.endswith("TRUE")
     if _must_raise(code, position + 1):
-        return jumps_if
+        return jumps_if != is_reversed
     target = bisect.bisect_left(code, jump.argval, key=_OFFSET)
-    return not jumps_if if _must_raise(code, target) else None
+    return jumps_if == is_reversed if _must_raise(code, target) else None
 
 
 def is_in_a_call(frame: FrameType) -> bool:

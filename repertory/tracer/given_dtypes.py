@@ -5,11 +5,12 @@ The graph's own dtype holds the same values. Only code that looks at a dtype can
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from repertory.graph.tensors import STRING, DType, as_dtype
+from repertory.graph.tensors import STRING, Array, DType, as_dtype
 from repertory.tracer.trace import active_trace, refuse
 from repertory.tracer.user_code import user_line
 
@@ -28,6 +29,16 @@ def note_dtype(dtype: DType) -> DType:
     if own != dtype or own == STRING:
         active_trace().attempt.foreign_dtypes.add(dtype)
     return own
+
+
+def note_array(array: Array) -> None:
+    if note_dtype(array.dtype) == STRING and array.size:
+        active_trace().attempt.string_types.add(element_type(array))
+
+
+def element_type(array: Array) -> type:
+    """An array of objects is taken to hold one sort of them."""
+    return type(array.flat[0]) if array.size else bytes
 
 
 def possible_dtypes(array: TracedArray) -> set[DType]:
@@ -56,11 +67,26 @@ def seen_dtype(array: TracedArray) -> DType:
     return own.newbyteorder() if attempt.tries_other_order else own
 
 
-def string_type(array: TracedArray) -> Any:
-    """The class of one element."""
-    types = {dtype.type for dtype in possible_dtypes(array)}
-    if len(types) > 1 or np.object_ in types:
+def string_type() -> type:
+    """The class of one traced string."""
+    types = active_trace().attempt.string_types or {bytes}
+    if len(types) > 1:
         raise refuse(
-            "a traced string may be a str or bytes. Test its type outside, or in an @rp.kernel"
+            "these strings may be of several types. Test that outside, or in an @rp.kernel"
         )
-    return types.pop()
+    return next(iter(types))
+
+
+def mixes_bytes_and_text(operands: Iterable[Any]) -> bool:
+    """In a graph "a" equals b"a", and in NumPy it does not."""
+    plain = [np.asarray(x) for x in operands if type(x) in (str, bytes, list, np.ndarray)]
+    types = active_trace().attempt.string_types | {element_type(x) for x in plain}
+    return len({issubclass(kind, str) for kind in types}) > 1
+
+
+def check_no_width_limit() -> None:
+    if any(dtype.kind in "SU" for dtype in active_trace().attempt.foreign_dtypes):
+        raise refuse(
+            "NumPy cuts a string to the width of the array that it is put in, which a trace does "
+            "not know. Pass the strings with .astype(object), or move this code into an @rp.kernel"
+        )

@@ -25,7 +25,7 @@ from repertory.tracer.arguments import Arguments, first_places
 from repertory.tracer.array import TracedArray, read_only, stand_in
 from repertory.tracer.captures import Captures
 from repertory.tracer.function_object import ConcreteFunction
-from repertory.tracer.given_dtypes import USE_NATIVE_ORDER, note_dtype
+from repertory.tracer.given_dtypes import USE_NATIVE_ORDER, note_array
 from repertory.tracer.guards import Check
 from repertory.tracer.results import Results
 from repertory.tracer.trace import Attempt, Trace, recording, refuse
@@ -218,7 +218,7 @@ class Recorder:
         value = trace.builder.argument(graph_name(name), self._arguments.spec(position))
         array = stand_in(value, leaf)
         if isinstance(leaf, np.ndarray):
-            note_dtype(leaf.dtype)
+            note_array(leaf)
             array.given_dtype = leaf.dtype
         else:
             trace.attempt.scalars[value.node.name] = position

@@ -41,6 +41,7 @@ class Attempt:
         """The first line whose type depends on values, as that of `max(x[0], 0)` does."""
         self.tries_other_types = tries_other_types
         self.foreign_dtypes: set[DType] = set()
+        self.string_types: set[type] = set()
         self.open_order = ""
         """The first line that reads a dtype whose byte order is not known."""
         self.tries_other_order = tries_other_order

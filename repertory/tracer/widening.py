@@ -67,7 +67,7 @@ class Widener:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._copies: dict[int, tuple[Any, Any]] = {}  # With the original, so that its id lasts.
-        self.twin_class = functools.cache(_twin_class)
+        self.twin_class: Any = functools.cache(_twin_class)
         self._containers: list[tuple[Any, list[Any]]] = []
 
     def widen(self, value: Any, depth: int = 0) -> Any:

@@ -183,8 +183,17 @@ def test_strings_are_seen_as_they_would_be_or_refused(run):
     check(run, lambda x: (isinstance(x[0], str), isinstance(x[0], bytes), x == "ab"), WORDS)
     for function, phrase in (
         (lambda x: np.concatenate([x, x]).dtype.itemsize, "width"),
+        (lambda x: x.copy().fill("longer"), "width"),
+        (lambda x: np.insert(x, 0, "longer"), "width"),
         (lambda x: x == b"ab", "bytes with str"),
         (lambda x: x.astype("U1") == "a", "@rp.kernel"),
     ):
         with refused(phrase):
             run(rp.function(function), WORDS)
+
+
+def test_objects_that_are_str_differ_from_those_that_are_bytes(run):
+    function = rp.function(lambda x: (x == "ab", isinstance(x[0], str)))
+    assert_same(run(function, WORDS.astype(object)), (np.array([True, False]), True))
+    with refused("bytes with str"):
+        run(function, WORDS.astype("S").astype(object))

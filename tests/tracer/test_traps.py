@@ -551,6 +551,18 @@ def test_checks_that_only_raise_are_made_on_each_run(run):
             run(function, x, rate)
 
 
+def test_shapes_that_depend_on_values_can_be_checked(run):
+    def function(x, y):
+        a, b = x[x > 0], y[y > 0]
+        if a.shape != b.shape:
+            raise ValueError("shapes differ")
+        return a + b
+
+    check(run, function, X, X)
+    with refused("own check"):
+        run(rp.function(function), X, X - 2)
+
+
 def test_a_loop_that_only_a_raise_ends_is_refused(run, monkeypatch):
     def function(x):
         while True:

@@ -149,15 +149,7 @@ def tri(*args: Any, **kwargs: Any) -> TracedArray:
 
 
 @rule("eye", keeps_aliases=True)
-def eye(
-    N: Like,
-    M: Like = None,
-    k: Like = 0,
-    dtype: Any = float,
-    order: Any = "C",
-    *,
-    device: Any = None,
-) -> TracedArray:
+def eye(N: Like, M: Like = None, k: Like = 0, dtype: Any = float, order: Any = "C") -> TracedArray:
     if not any(map(is_open, (N, M, k))):
         return _made_by_numpy(np.eye, N, M, k, dtype, order)
     return fresh(cast(arange(N)[:, None] + k == arange(N if M is None else M), dtype))

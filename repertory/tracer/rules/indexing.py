@@ -26,6 +26,7 @@ from repertory.tracer.array import (
     with_sizes,
     wrap,
 )
+from repertory.tracer.given_dtypes import check_no_width_limit
 from repertory.tracer.rules.masked import note_selection, spread
 from repertory.tracer.rules.moving_windows import axes_taken, with_moving_windows
 from repertory.tracer.rules.table import (
@@ -321,6 +322,8 @@ def assignable(value: Like, dtype: Any) -> TracedArray:
     """Assignment casts as `astype` does, except that a Python number has to fit."""
     if is_weak(value) and traced(value).dtype.kind == "c" and dtype.kind not in "bc":
         raise TypeError(f"a complex number cannot be assigned to an array of {dtype}")
+    if dtype.kind == "O":
+        check_no_width_limit()
     return checked_cast(value, dtype)
 
 

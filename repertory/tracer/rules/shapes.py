@@ -257,7 +257,7 @@ def _like(scalar: TracedArray, value: TracedArray) -> TracedArray:
 
 
 @rule("astype", keeps_aliases=True)
-def astype(x: Like, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+def astype(x: Like, dtype: Any, /, *, copy: bool = True) -> Any:
     result = cast(x, dtype)
     if x.is_scalar:
         return TracedArray(result.as_value(), is_scalar=True)

@@ -25,6 +25,7 @@ from repertory.tracer.array import (
     with_sizes,
     wrap,
 )
+from repertory.tracer.given_dtypes import check_no_width_limit
 from repertory.tracer.trace import active_trace, refuse
 
 np: Any = numpy
@@ -82,6 +83,8 @@ def call_function(
 ) -> Any:
     if (found := RULES.get(function)) is None:
         return _call_on_known_values(function, args, kwargs)
+    if kwargs.get("device", "") in (None, "cpu"):  # NumPy has no other, and passes this on itself.
+        kwargs = {name: value for name, value in kwargs.items() if name != "device"}
     if function in OPEN_SIZE_RULES and any(is_traced(x) and not x.is_static for x in args):
         found = OPEN_SIZE_RULES[function]
     try:
@@ -144,6 +147,8 @@ def writable(target: Any) -> TracedArray:
     if target.is_scalar:
         raise TypeError(f"a {target.dtype} scalar cannot be written to")
     target.check_writable()
+    if target.dtype.kind == "O":
+        check_no_width_limit()
     return target  # type: ignore[no-any-return]
 
 

@@ -19,7 +19,7 @@ from repertory.tracer.array import (
     traced,
     with_sizes,
 )
-from repertory.tracer.given_dtypes import possible_dtypes
+from repertory.tracer.given_dtypes import mixes_bytes_and_text
 from repertory.tracer.rules.table import (
     RULES,
     UFUNC_METHODS,
@@ -226,7 +226,7 @@ def _in_loop_dtypes(ufunc: Any, inputs: Any, dtype: Any, casting: str) -> list[T
     if any(kind is not int and kind is not float and kind == STRING for kind in kinds):
         if ufunc.__name__ not in ("equal", "not_equal") or kinds[0] != kinds[1]:
             raise unsupported(f"np.{ufunc.__name__} of strings")
-        if {_string_kind(x) for x in given} > {"S"} and "O" not in map(_string_kind, given):
+        if mixes_bytes_and_text(given):
             raise unsupported("a comparison of bytes with str", "Make both the same")
         return list(inputs)
     options = {} if dtype is None else {"signature": signature}
@@ -236,10 +236,6 @@ def _in_loop_dtypes(ufunc: Any, inputs: Any, dtype: Any, casting: str) -> list[T
     if ufunc.__name__ in _COMPARISONS and any(kind is int for kind in kinds):
         return _for_comparing_with_an_int(inputs, loop)
     return [checked_cast(x, wanted) for x, wanted in zip(inputs, loop, strict=False)]
-
-
-def _string_kind(x: Like) -> str:
-    return max(d.kind for d in possible_dtypes(x)) if is_traced(x) else np.asarray(x).dtype.kind
 
 
 def _for_comparing_with_an_int(inputs: Any, loop: Any) -> list[TracedArray]:
