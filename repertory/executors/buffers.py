@@ -106,6 +106,8 @@ def result_fixer(
                 if edge != result:
                     return _copy_if_awkward
                 return None if graph.spec(edge).shape else _as_array
+            if node.kind == "BroadcastTo":  # It is read-only, unless a Reshape had to copy it.
+                return _copy_if_awkward
             edge = _viewed_input(node)
         return _copy
 

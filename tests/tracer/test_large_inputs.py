@@ -39,6 +39,8 @@ def peak_of(function, *args):
         "np.delete(a.ravel(), -5)",
         "np.pad(a.ravel(), (2, 5), 'wrap')",
         "np.trunc(a)",
+        "np.repeat(a, 2, 1)",
+        "a[i, i.T]",
         "np.linalg.norm(a), i.mean(0), (a > 0).sum(), np.nanmax(a, 0), f.sum(dtype=float)",
         "np.linalg.multi_dot([a, a, t])",
         "np.bitwise_xor.reduce(i, None)",
