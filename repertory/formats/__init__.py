@@ -2,4 +2,5 @@
 
 from repertory.graph.op import defer
 
+defer(f"{__name__}.tf.stablehlo", "XlaCallModule")
 defer(f"{__name__}.tf.tensor_ops", "ParseTensor SerializeTensor")

@@ -11,6 +11,7 @@ ON_FIRST_USE = {
         InplaceUpdate ParallelConcat ScatterNdNonAliasingAdd SparseMatMul ToBool XlaDynamicSlice
         XlaDynamicUpdateSlice
     """,
+    "alignments": "Addons>GatherTree CTCLoss GatherTree _CTCLoss",
     "arithmetic": """
         Abs AccumulateNV2 Add AddN AddV2 Ceil ClipByValue Floor Maximum Minimum Mul Neg Pow RealDiv
         Rint Round Sign Square SquaredDifference Sub
@@ -49,6 +50,11 @@ ON_FIRST_USE = {
         MatrixDiagV2 MatrixDiagV3 MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3
     """,
     "division": "Div DivNoNan FloorDiv FloorMod Mod MulNoNan TruncateDiv TruncateMod Xdivy",
+    "eight_bit": """
+        QuantizeDownAndShrinkRange QuantizedAdd QuantizedAvgPool QuantizedBiasAdd QuantizedConcat
+        QuantizedConv2D QuantizedMatMul QuantizedMaxPool QuantizedMul QuantizedRelu QuantizedRelu6
+        QuantizedReshape RequantizationRange Requantize _FromZero _Rescale
+    """,
     "einsum": "Einsum _Einsum",
     "examples": "ParseExample ParseExampleV2 ParseSingleExample",
     "fake_quantization": """
@@ -100,7 +106,7 @@ ON_FIRST_USE = {
         FusedBatchNorm FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3 FusedBatchNormV2
         FusedBatchNormV3 LRN LRNGrad _NeighbourSum
     """,
-    "numpy_calls": "_Convolve _LogAddExp _NumPy _Put _Require _SmoothUfunc _Ufunc",
+    "numpy_calls": "_Convolve _LogAddExp _NumPy _Require _SmoothUfunc _Ufunc",
     "optimizers": """
         ResourceApplyAdaMax ResourceApplyAdadelta ResourceApplyAdagrad ResourceApplyAdagradV2
         ResourceApplyAdam ResourceApplyAdamWithAmsgrad ResourceApplyCenteredRMSProp
@@ -113,6 +119,7 @@ ON_FIRST_USE = {
         ResourceSparseApplyProximalGradientDescent ResourceSparseApplyRMSProp
     """,
     "optionals": "OptionalFromValue OptionalGetValue OptionalHasValue OptionalNone",
+    "outlines": "DrawBoundingBoxes DrawBoundingBoxesV2",
     "padding": "MirrorPad MirrorPadGrad Pad PadV2",
     "patches": """
         Dilation2D Dilation2DBackpropFilter Dilation2DBackpropInput ExtractImagePatches
@@ -211,6 +218,13 @@ ON_FIRST_USE = {
         _DynamicSlice _Index _IndexUpdate _OverlapAdd _Row _SetRow _Slice _SliceUpdate
         _SlidingWindows
     """,
+    "subwords": """
+        SentencepieceDetokenizeOp SentencepieceIdToStringOp SentencepieceOp
+        SentencepieceStringToIdOp SentencepieceTokenizeOp SentencepieceVocabSizeOp
+        WordpieceTokenizeWithOffsets _SentencepieceDetokenizeOp _SentencepieceIdToStringOp
+        _SentencepieceStringToIdOp _SentencepieceTokenizeOp _SentencepieceVocabSizeOp
+        _WordpieceTokenizeWithOffsets
+    """,
     "tables": """
         AnonymousHashTable AnonymousMutableDenseHashTable AnonymousMutableHashTable
         AnonymousMutableHashTableOfTensors HashTable HashTableV2 InitializeTable InitializeTableV2
@@ -222,6 +236,10 @@ ON_FIRST_USE = {
     """,
     "tapes": "_EmptyTape _NoGradient _TapePop _TapePopOr _TapePush",
     "text_formats": "DecodeCSV DecodeCompressed StringFormat",
+    "text_splitting": """
+        CaseFoldUTF8 NormalizeUTF8 RegexSplitWithOffsets TFText>RoundRobinTrim
+        TFText>WhitespaceTokenizeWithOffsetsV2
+    """,
     "tokens": """
         StringNGrams StringSplit StringSplitV2 UnicodeDecode UnicodeDecodeWithOffsets UnicodeEncode
         UnicodeTranscode

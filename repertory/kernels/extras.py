@@ -8,7 +8,12 @@ from typing import Any, ClassVar
 from repertory.errors import UnimplementedError
 from repertory.graph.op import Op
 
-_PACKAGES = {"images": ("PIL", "simplejpeg"), "science": ("scipy",)}
+_PACKAGES = {
+    "images": ("PIL", "simplejpeg"),
+    "science": ("scipy",),
+    "text": ("sentencepiece",),
+    "xla": ("jax",),
+}
 
 
 class NeedsExtra(Op):

@@ -230,6 +230,7 @@ class SplitV(_Cutting):
 
 @register("Tile", "input: T, multiples: Tmultiples -> output: T", **index_types("Tmultiples"))
 class Tile(Canonical):
+    fresh = True
     static = ("multiples",)
 
     def counts(self, shape: Sizes, multiples: Array) -> Sizes:

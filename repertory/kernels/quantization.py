@@ -18,7 +18,7 @@ _MODES = {"MIN_COMBINED", "MIN_FIRST", "SCALED"}
 _RANGED = "input: T, input_min: T, input_max: T"
 
 
-def _round_away(x: Array) -> Array:
+def round_away(x: Array) -> Array:
     whole = np.trunc(x)
     return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
@@ -26,7 +26,7 @@ def _round_away(x: Array) -> Array:
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "HALF_TO_EVEN": np.rint,
     "HALF_UP": lambda x: np.floor(x + 0.5),
-    "HALF_AWAY_FROM_ZERO": _round_away,
+    "HALF_AWAY_FROM_ZERO": round_away,
 }
 
 
@@ -196,5 +196,5 @@ class Dequantize(_Ranged):
             return levels * step
         step = (high - low) / (limits.max - limits.min)
         if self.mode == "MIN_FIRST":  # The range moves so that zero is one of its levels.
-            low = np.where(step == 0, low, _round_away(low / step) * step)
+            low = np.where(step == 0, low, round_away(low / step) * step)
         return (levels - limits.min) * step + low

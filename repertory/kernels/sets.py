@@ -107,7 +107,8 @@ class Where(_Search):
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         check_rank(x.shape, 1, "input")
-        return np.argwhere(x).astype(INT64, copy=False)
+        places = np.flatnonzero(x)[:, None] if x.ndim == 1 else np.argwhere(x)
+        return places.astype(INT64, copy=False)
 
 
 @register("UnravelIndex", "indices: Tidx, dims: Tidx -> output: Tidx", **index_types("Tidx"))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from repertory.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
-from repertory.graph.op import Op, register
+from repertory.graph.op import OPS, Op, OpClass, register
 from repertory.graph.running import BuildContext, RunContext
 from repertory.graph.tensors import (
     INT64,
@@ -29,12 +30,11 @@ from repertory.graph.value import Value
 from repertory.graph.variables import is_owned
 from repertory.kernels.variables import VarHandle, VariableOp
 
-FROZEN_OPS = {
+_FROZEN_OPS = {
     f"LookupTable{verb}{version}": f"_Table{verb}"
     for verb in ("Find", "Size", "Export")
     for version in ("", "V2")
 }
-"""For each op that reads a table, the one that has a `table` attr in place of the handle."""
 
 
 class Table(Variant):
@@ -90,6 +90,9 @@ class Table(Variant):
         """A flat array, with -1 for each key that is absent."""
         rows = map(self._rows.get, keys.ravel().tolist(), itertools.repeat(-1))
         return np.fromiter(rows, np.intp, keys.size)
+
+    def holds(self, key: Any) -> bool:
+        return key in self._rows
 
     def find(self, keys: Array, default: Array) -> Array:
         self.check(keys.dtype, default.dtype)
@@ -184,6 +187,45 @@ class _FrozenTableOp(Op):
     table: Table
     portable = False
     differentiable = False
+
+
+class TableReader(Op):
+    """It defines `consult(table, *inputs)`, which takes every input but the table's handle."""
+
+    data_dependent = True
+    consult: ClassVar[Callable[..., Any]]
+
+
+class _LiveReader(TableReader, TableOp):
+    def apply(self, run: RunContext, *inputs: Any) -> Any:
+        place = self.input_dtypes.index(RESOURCE)
+        return self.consult(self.table(run, inputs[place]), *inputs[:place], *inputs[place + 1 :])
+
+
+class _FrozenReader(TableReader, _FrozenTableOp):
+    def kernel(self, xp: ArrayNamespace, *inputs: Array) -> Any:
+        return self.consult(self.table, *inputs)
+
+
+def register_reader(name: str, signature: str, **declared: Any) -> Callable[[OpClass], OpClass]:
+    """Register the op, and as `_NAME` its twin for a table that never changes."""
+
+    def decorate(kind: OpClass) -> OpClass:
+        without_handle = re.sub(r"\w+: resource, |(, )?\w+: resource", "", signature)
+        for label, text, base in (
+            (name, signature, _LiveReader),
+            (f"_{name}", without_handle, _FrozenReader),
+        ):
+            twin = type(kind.__name__, (kind, base), {"__module__": kind.__module__})
+            register(label, text, **declared)(twin)
+        return kind
+
+    return decorate
+
+
+def frozen_op(name: str) -> str | None:
+    """For an op that only reads a table, the one that has a `table` attr in place of the handle."""
+    return f"_{name}" if issubclass(OPS[name].kind, _LiveReader) else _FROZEN_OPS.get(name)
 
 
 _FIND = "keys: Tin, default_value: Tout -> values: Tout"

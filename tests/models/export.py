@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.models.recipes import FIXTURES, RECIPES
+from tests.models.recipes import FIXTURES, FIXTURES_WITH_EXTRAS, RECIPES
 
 
 def export(folder, names):
@@ -34,3 +34,4 @@ if __name__ == "__main__":
         export(Path(sys.argv[1]), sys.argv[2:])
     else:
         export(Path(__file__).parent / "fixtures", FIXTURES)
+        export(Path(__file__).parent / "fixtures" / "with_extras", FIXTURES_WITH_EXTRAS)

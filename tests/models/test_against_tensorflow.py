@@ -15,10 +15,13 @@ pytestmark = [
     pytest.mark.timeout(600),
     pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs TensorFlow"),
 ]
-NEED_KERAS_2 = {"tf1_rnn", *(name for name, module in RECIPES.items() if module == "keras2")}
-needs_keras_2 = pytest.mark.skipif(
-    not importlib.util.find_spec("tf_keras"), reason="needs tf_keras"
-)
+PACKAGES = {"keras2": "tf_keras", "text": "tensorflow_text", "from_jax": "jax"}
+
+
+def lacking(name):
+    """The package that a recipe needs, if it is not installed."""
+    package = "tf_keras" if name == "tf1_rnn" else PACKAGES.get(RECIPES[name])
+    return None if package is None or importlib.util.find_spec(package) else package
 
 
 @pytest.fixture(scope="module")
@@ -26,18 +29,18 @@ def folder(request, tmp_path_factory):
     """The selected cases, from a process that TensorFlow has to itself."""
     items = [item for item in request.session.items if item.path == request.path]
     names = {item.callspec.params["name"] for item in items}
-    if not importlib.util.find_spec("tf_keras"):
-        names -= NEED_KERAS_2
+    names = {name for name in names if not lacking(name)}
     made = tmp_path_factory.mktemp("exported")
     command = [sys.executable, "-m", "tests.models.export", made, *sorted(names)]
-    subprocess.run(command, check=True, cwd=FIXTURES.parents[2])
+    if names:
+        subprocess.run(command, check=True, cwd=FIXTURES.parents[2])
     return made
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[needs_keras_2] * (name in NEED_KERAS_2)) for name in RECIPES]
-)
+@pytest.mark.parametrize("name", RECIPES)
 async def test_export(name, folder):
+    if package := lacking(name):
+        pytest.skip(f"needs {package}")
     async with rp.open_runtime() as runtime:
         await Case(folder / name).run(runtime)
         if name != "tf1_random_programs":  # It would compile for longer than all the rest.

@@ -4,7 +4,7 @@ import collections
 import pathlib
 import textwrap
 
-import repertory.formats  # noqa: F401 (it registers two ops)
+import repertory.formats  # noqa: F401 (it registers some ops)
 from repertory.graph.op import OPS
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "ops.md"
@@ -16,17 +16,19 @@ FAMILIES = {
     "Linear algebra": "matmul einsum linalg decompositions matrix_functions diagonals",
     "Shapes and constants": "shapes filling structure",
     "Slicing, joining and rearranging": "slicing joining padding reordering gathering scattering",
-    "Neural networks": "activations convolution pooling patches normalization recurrent ctc fused",
-    "Quantisation": "fake_quantization quantization",
-    "Images": "images colours boxes warping glimpses image_files",
+    "Neural networks": "activations convolution pooling patches normalization recurrent ctc "
+    "alignments fused",
+    "Quantisation": "fake_quantization quantization eight_bit",
+    "Images": "images colours boxes outlines warping glimpses image_files",
     "Signals and audio": "fft audio",
     "Random numbers": "random sampling",
     "Strings": "strings tokens regexes scripts hashing text_formats",
+    "TensorFlow Text": "text_splitting subwords",
     "Records, features and lookup tables": "examples sequence_examples tensor_ops features tables",
     "Ragged and sparse tensors": "ragged ragged_variants sparse sparse_math sparse_rows",
     "Lists and optionals": "lists optionals",
     "Variables and optimisers": "variables variable_parts optimizers",
-    "Calls, control flow and diagnostics": "calls control_flow diagnostics",
+    "Calls, control flow and diagnostics": "calls stablehlo control_flow diagnostics",
     "Old and special-purpose names": "aliases",
 }
 

@@ -25,7 +25,7 @@ from tensorflow.python.framework import op_def_registry
 
 CRASHED = "TensorFlow crashes"
 PATIENCE_SECONDS = 10
-QUANTIZED = ("QuantizeV2", "Dequantize")
+QUANTIZED = ("QuantizeV2", "Dequantize", "Quantized", "QuantizeDown", "Requantiz")
 
 
 def convert(value):
@@ -66,14 +66,22 @@ def as_tensors(name, inputs):
     return tensors
 
 
-def with_quantized_dtypes(inputs, attrs):
+def with_quantized_dtypes(name, inputs, attrs):
     """We hold qint8 and its kind as the plain integers."""
 
     def quantized(dtype):
         return tf.as_dtype(f"q{tf.as_dtype(dtype).name}")
 
-    inputs = [tf.bitcast(x, quantized(x.dtype)) if x.dtype.is_integer else x for x in inputs]
-    return inputs, {key: quantized(v) if key == "T" else v for key, v in attrs.items()}
+    def levels(x):
+        if isinstance(x, list):
+            return list(map(levels, x))
+        return tf.bitcast(x, quantized(x.dtype)) if x.dtype.is_integer else x
+
+    pairs = zip(op_def_registry.get(name).input_arg, inputs, strict=True)
+    inputs = [x if arg.name in ("shape", "concat_dim") else levels(x) for arg, x in pairs]
+    return inputs, {
+        key: quantized(v) if key in ("T", "out_type") else v for key, v in attrs.items()
+    }
 
 
 class TensorFlowOps:
@@ -81,8 +89,8 @@ class TensorFlowOps:
 
     def __getattr__(self, name):
         def run(*inputs, **attrs):
-            if name in QUANTIZED:
-                inputs, attrs = with_quantized_dtypes(inputs, attrs)
+            if name.startswith(QUANTIZED):
+                inputs, attrs = with_quantized_dtypes(name, inputs, attrs)
             flat_attrs = []
             for key, value in (output_type_defaults(name) | attrs).items():
                 flat_attrs += [
@@ -145,7 +153,7 @@ def describe_attr(attr):
     kind = attr.default_value.WhichOneof("value")
     value = getattr(attr.default_value, kind) if kind else None
     if kind == "type":
-        return tf.as_dtype(value).name
+        return tf.as_dtype(value).name.removeprefix("q")
     if kind == "list":
         return [*value.i, *value.f] or None
     return value.decode() if kind == "s" else value if kind in ("b", "i", "f") else None

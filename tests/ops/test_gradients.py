@@ -20,7 +20,7 @@ QUICK_CASES = 3
 # These need functions or variables, and the tests of those cover their gradients.
 TESTED_ELSEWHERE = ("calls", "control_flow", "variables", "python_call", "tapes", "loaded")
 REFUSE_A_GRADIENT = ("PreventGradient", "_NoGradient", "_Ufunc", "_NumPy")
-FIRST_ORDER_ONLY = ("Igamma", "Igammac")
+FIRST_ORDER_ONLY = ("Igamma", "Igammac", "loss_alone")
 # A sampler by rejection does not move smoothly. tests/nn checks the mean of this gradient.
 SAMPLERS = ("RandomGamma", "StatelessRandomGammaV2", "StatelessRandomGammaV3")
 _WIDER = {"f": np.dtype("float64"), "c": np.dtype("complex128")}

@@ -13,6 +13,7 @@ from tests.ops.running import awkward, run_checked
 
 MODEL_OPS = pathlib.Path(__file__).parents[3] / "shared" / "models" / "ops.txt"
 REWRITTEN_AT_LOAD = {"Assign", "AssignAdd", "VariableV2"}
+TESTED_IN_MODELS = ("stablehlo", "subwords", "text_splitting")
 TESTED_WITH_FUNCTIONS = ("calls", "control_flow", "structure")
 WITHOUT_A_RESULT_TO_COMPARE = {"PrintV2", "Timestamp", "Variable", "VariableV2"}
 
@@ -79,12 +80,13 @@ def test_every_op_has_a_case():
                 break
             with contextlib.suppress(errors.Error):
                 used |= {node.kind for node in build(case)[0].walk()}
+    tested_elsewhere = TESTED_WITH_FUNCTIONS + TESTED_IN_MODELS
     lacking = [
         name
         for name, definition in OPS.items()
         if name not in used | WITHOUT_A_RESULT_TO_COMPARE
         and (name[0] != "_" or name.startswith("_Fused"))
         and definition.kind.__module__.startswith("repertory.")
-        and definition.kind.__module__.rpartition(".")[2] not in TESTED_WITH_FUNCTIONS
+        and definition.kind.__module__.rpartition(".")[2] not in tested_elsewhere
     ]
     assert not lacking

@@ -19,7 +19,7 @@ NO_SPECIAL_FLOATS = re.compile(
     "|LogMatrix|Matrix(Inverse|Solve|Triangular)|QuantizeAndDequantize|SparseReduceMax|TopKV2"
     "|TensorScatterM|CumulativeLogsumexp|UpperBound|LowerBound|MaxPool(V2|3D)?$|Dilation2D"
     "|Depthwise.*BackpropInput|Conv3DBackprop|Erf$|Expint|BesselY1|Igamma|Zeta|Polygamma"
-    "|.*Random(Gamma|Poisson)|Cholesky"
+    "|.*Random(Gamma|Poisson)|Cholesky|CTCLoss"
 )
 # Emptied, these have inputs that do not fit, and TensorFlow gives memory that it never set.
 NOT_EMPTIED = re.compile(
@@ -29,6 +29,7 @@ NOT_EMPTIED = re.compile(
 # TensorFlow misreads a threshold of another dtype, has dtypes of its own for quantised values, and
 # clips the parts of a complex number.
 UNTRIED_DTYPES = {"SparseAdd": NUMERIC, "Dequantize": NUMERIC | {BOOL}, "ClipByValue": COMPLEX}
+EIGHT_BIT = re.compile("Quantized|QuantizeDown|Requantiz")
 
 
 def _changed(case, attr, change):
@@ -95,7 +96,7 @@ def cases(rng):
         pairs = zip(OPS[case.name].signature.inputs, case.groups, strict=True)
         dtypes = {arg.type_attr: group[0].dtype for arg, group in pairs if arg.type_attr and group}
         for attr, dtype in dtypes.items():
-            if dtype in NUMERIC | {BOOL}:
+            if dtype in NUMERIC | {BOOL} and not EIGHT_BIT.match(case.name):
                 yield from _in_every_dtype(case, attr, dtype)
             if dtype in FLOATING and not NO_SPECIAL_FLOATS.match(case.name):
                 yield from _with_special_floats(case, attr)

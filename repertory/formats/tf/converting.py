@@ -155,7 +155,7 @@ class _Writer:
             self._add(node, [self._tensor(edge) for edge in node.inputs])
         elif is_handle(op):
             self._held[Edge(node.name)] = self._converter.resources.named_by(node, self._scope)
-        elif not (node.inputs and node.inputs[0] in self._held and self._read_constant(node)):
+        elif not self._read_constant(node):
             if any(functions_in(node.attrs)):
                 node = node._replace(attrs=map_functions(node.attrs, self._plain_function))
             self._add(node, [self._tensor(edge) for edge in node.inputs])
@@ -204,7 +204,9 @@ class _Writer:
 
     def _read_constant(self, node: RawNode) -> bool:
         """If this node only reads a resource that never changes, write it without the handle."""
-        resource, mutable = self._held[node.inputs[0]], self._converter.mutable
+        if (handle := next(filter(self._held.__contains__, node.inputs), None)) is None:
+            return False
+        resource, mutable = self._held[handle], self._converter.mutable
         if mutable is None or resource in mutable or not resource.is_initialized:
             return False
         if resource.node.op != "VarHandleOp":
@@ -228,14 +230,14 @@ class _Writer:
         return True
 
     def _read_table(self, node: RawNode, resource: Resource) -> bool:
-        from repertory.kernels.tables import FROZEN_OPS
+        from repertory.kernels.tables import frozen_op
 
-        if node.op not in FROZEN_OPS:
+        if (op := frozen_op(node.op)) is None:
             return False
         self.resources.add(resource)
         attrs = {**node.attrs, "table": resource.cell.value}
-        inputs = [self._tensor(edge) for edge in node.inputs[1:]]
-        self._add(node._replace(op=FROZEN_OPS[node.op], attrs=attrs), inputs)
+        inputs = [self._tensor(edge) for edge in node.inputs if edge not in self._held]
+        self._add(node._replace(op=op, attrs=attrs), inputs)
         return True
 
     def _callee(self, ref: FunctionRef, held: Held, dropped: tuple[int, ...] | None) -> Converted:

@@ -129,7 +129,7 @@ def open_file(path: Path) -> BinaryIO:
         raise DataLossError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its checkout"
         )
-    file.raw.seek(0)
+    file.raw.seek(0, os.SEEK_SET)
     return file
 
 

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from repertory.errors import InvalidArgumentError, NotFoundError
 from repertory.formats.tf import bfloat16, custom_gradients
 from repertory.formats.tf.body import (
@@ -186,6 +188,8 @@ class Functions(Mapping[str, RawNode]):
                 "Tin": attrs["Tin"] + attrs["Tcaptured"],
                 "Tout": attrs["Tout"],
             }
+        if op == "XlaCallModule":  # As bytes, it would stay in the cache of ops after its model.
+            attrs["module"] = np.frombuffer(attrs["module"], np.uint8)
         if op == "IdentityN":
             attrs |= custom_gradients.marks(proto)
         if op in ("Placeholder", "Variable") and self._version <= _SCALARS_WERE_UNKNOWN:

@@ -34,7 +34,7 @@ def merge_gently(message: Any, data: memoryview, contents: list[Array]) -> None:
             contents.append(np.array(data[start:end]))  # NumPy aligns it, and lets go of the GIL.
             contents[-1].flags.writeable = False
             message.content_number = len(contents)
-        elif is_part:
+        elif field and is_part:
             held = getattr(message, field.name)
             merge_gently(held.add() if hasattr(held, "add") else held, data[start:end], contents)
         position = end

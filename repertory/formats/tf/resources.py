@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from repertory.formats.tf.body import RawNode
 from repertory.graph.op import OPS
-from repertory.graph.tensors import Tensor
+from repertory.graph.tensors import INT64, Tensor, string_array
 from repertory.graph.variables import Cell
 from repertory.kernels.variables import VarHandle
 
@@ -31,6 +33,9 @@ class Resource:
         if node.op != "VarHandleOp":
             from repertory.kernels.tables import Table
 
+            if node.op == "SentencepieceOp":
+                self._cell.value = Table(np.zeros(1, INT64), string_array([node.attrs["model"]]))
+                return
             dtypes = node.attrs["key_dtype"], node.attrs["value_dtype"]
             self._cell.value = Table.empty(*dtypes, node.attrs.get("value_shape", ()))
             self._blank = None if "Mutable" in node.op else self._cell.value

@@ -72,3 +72,19 @@ def record_frozen(case, graph_def, file, outputs, calls):
 
 def serving(*calls):
     return [("serving_default", inputs) for inputs in calls]
+
+
+def record_function(case, root, function, *calls, **tolerances):
+    """Export a function of keywords, whose first axes may have any size, and record the calls."""
+
+    def flattened(**inputs):
+        outputs = tf.nest.flatten(function(**inputs), expand_composites=True)
+        return {f"y{position}": output for position, output in enumerate(outputs)}
+
+    specs = {
+        name: tf.TensorSpec([None, *x.shape[1:]][: x.ndim], tf.constant(x).dtype, name)
+        for name, x in calls[0].items()
+    }
+    signature = tf.function(flattened, autograph=False).get_concrete_function(**specs)
+    tf.saved_model.save(root, str(case / "model"), signature)
+    record_saved_model(case, serving(*calls), **tolerances)
