@@ -41,6 +41,7 @@ _STRING_TO_STRING = "input: string -> output: string"
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BREATH_ITEMS = 128
 _RUN_ITEMS = 4096
+_DECIMALS_AT_ONCE = 2**14
 _MANY_NUMBERS = 512
 
 
@@ -74,12 +75,12 @@ class StringMap(StringOp):
         first = tensors[0]
         return np.fromiter(results, self.output_dtypes[0], first.size).reshape(first.shape)
 
-    def map_runs(self, convert: Callable[[Array], Any], x: Array) -> Array:
+    def map_runs(self, convert: Callable[[Array], Any], x: Array, step: int = _RUN_ITEMS) -> Array:
         """For a conversion that is quicker on a whole vector than on each of its elements."""
         flat, results = x.ravel(), np.empty(x.size, self.output_dtypes[0])
-        for start in range(0, x.size, _RUN_ITEMS):
+        for start in range(0, x.size, step):
             breathe()
-            results[start : start + _RUN_ITEMS] = convert(flat[start : start + _RUN_ITEMS])
+            results[start : start + step] = convert(flat[start : start + step])
         return results.reshape(x.shape)
 
     def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
@@ -266,17 +267,19 @@ class ToNumber(StringMap):
     out_type: DType = FLOAT32
 
     def kernel(self, xp: ArrayNamespace, x: Array, *others: Array) -> Array:
-        return self.map_runs(self._read, x)
+        return self.map_runs(self._read_short, x, _DECIMALS_AT_ONCE)
 
-    def _read(self, texts: Array) -> Array:
-        items, is_float = texts.tolist(), self.out_type.kind == "f"
-        if len(items) >= _MANY_NUMBERS:
-            numbers = read_decimals(items, has_points=is_float)
-            if numbers is not None and (
-                is_float or (numbers.astype(self.out_type) == numbers).all()
-            ):
-                return numbers
-        if b"_" not in b"".join(items):
+    def _read_short(self, texts: Array) -> Array:
+        if len(texts) < _MANY_NUMBERS:
+            return self._read_any(texts)
+        is_float = self.out_type.kind == "f"
+        numbers = read_decimals(texts.tolist(), has_points=is_float)
+        if numbers is not None and (is_float or (numbers.astype(self.out_type) == numbers).all()):
+            return numbers
+        return self.map_runs(self._read_any, texts)
+
+    def _read_any(self, texts: Array) -> Array:
+        if b"_" not in b"".join(texts.tolist()):
             with contextlib.suppress(ValueError, OverflowError):
                 return texts.astype(self.out_type)
         return self.map(functools.partial(parse_number, dtype=self.out_type), texts)
