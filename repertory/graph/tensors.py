@@ -229,7 +229,7 @@ def _starts_with_text(value: Any) -> bool:
 
 def _as_strings(objects: Array) -> Array:
     items = objects.ravel().tolist()
-    if set(map(type, items)) <= {bytes}:
+    if list(map(type, items)).count(bytes) == len(items):
         return objects
     if all(isinstance(item, int | float | np.number) for item in items):
         raise InvalidArgumentError(

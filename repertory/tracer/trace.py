@@ -109,6 +109,8 @@ class Trace:
     def close(self) -> None:
         self.is_open = False
         self._constants.clear()
+        if self.parent is None:
+            self.attempt.widener = None  # It leads back here: a cycle would keep what it captured.
 
     def add(self, op_name: str, /, *inputs: Any, **attrs: Any) -> Any:
         self.builder.source = user_line()
