@@ -18,6 +18,7 @@ from collections.abc import Mapping, Sequence
 import anyio
 
 from repertory.actors.remote.options import WorkerOptions
+from repertory.actors.remote.search_path import search_path
 from repertory.errors import InvalidArgumentError, UnavailableError
 from repertory.mailbox.loop import Loop, run_to_the_end
 from repertory.mailbox.wire_watch import Watch, close_in_forks
@@ -46,15 +47,6 @@ def thread_environment(threads: int | None, default: int) -> dict[str, str]:
     if _BLAS_SPIN not in os.environ:
         environment[_BLAS_SPIN] = "22"
     return environment
-
-
-def search_path() -> list[str]:
-    """`sys.path`, as it must be spelt for a process that may be in another folder."""
-    entries = []
-    for entry in sys.path:
-        with contextlib.suppress(FileNotFoundError):  # It is relative to a folder that has gone.
-            entries.append(os.path.abspath(str(entry)))
-    return entries
 
 
 class Child:
@@ -127,7 +119,12 @@ class _Stderr:
         os.set_blocking(self._descriptor, False)
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._watch = Watch(loop, self._descriptor)
-        self._watch.when_readable(self._read)
+        try:
+            self._watch.when_readable(self._read)
+        except OSError:  # Watching may take a descriptor too.
+            os.close(self._descriptor)
+            os.close(self.their_end)
+            raise
 
     def _read(self) -> None:
         try:

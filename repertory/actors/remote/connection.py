@@ -13,10 +13,10 @@ from typing import Any, Protocol
 from repertory.actors import messages
 from repertory.actors.invocation import PLAIN, Event, Invocation
 from repertory.actors.remote import conversation as tags
-from repertory.actors.remote.child import search_path
 from repertory.actors.remote.conversation import Conversation, Parcel, unpack_failure
 from repertory.actors.remote.express import Ticket
 from repertory.actors.remote.remote_item import STATE, RemoteItem
+from repertory.actors.remote.search_path import search_path
 from repertory.errors import Error
 from repertory.formats.packing import Packed, Packer, Unpacker, expect, pack_small, unpack_small
 from repertory.formats.packing_libraries import Exporter
@@ -67,7 +67,7 @@ class Connection(Conversation):
         self.has_served = False
         self.runs: dict[int, Invocation | Ticket] = {}
         self._owner = owner
-        self._their_path = path
+        self._first_path = self._their_path = path or []
         self._our_path: list[str] = []  # `sys.path` when we last looked.
         self._replies = 0  # Since the last run was sent.
         self.requests = itertools.count()
@@ -98,11 +98,11 @@ class Connection(Conversation):
         return request
 
     def _share_path(self) -> None:
-        """A kernel's module may be in a folder that was added after the worker started."""
+        """A kernel's module may be in a folder that came, or went, after the worker started."""
         self._our_path = list(sys.path)
-        if (old := self._their_path) is not None:
-            new = self._their_path = search_path()
-            self.channel.send((tags.PATH, new, [entry for entry in old if entry not in new]))
+        if self._first_path:
+            old, self._their_path = self._their_path, search_path(kept=self._first_path)
+            self.channel.send((tags.PATH, old, self._their_path))
 
     # Items.
 

@@ -40,7 +40,7 @@ VERDICT = 6  # request, whether to commit
 FREE = 7  # item, library update or None
 PLACE = 8  # variable, tensors
 DROP = 9  # variable
-PATH = 17  # the entries of sys.path, and those that it has lost; only from a worker's parent
+PATH = 17  # the module search path as it was, and as it is; only from a worker's parent
 # From the worker.
 DONE = 10  # request, value
 BUILT = 11  # item, then its Traits

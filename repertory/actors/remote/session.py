@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -17,6 +16,7 @@ from repertory.actors.device import DeviceActor
 from repertory.actors.invocation import PLAIN, Invocation
 from repertory.actors.item import Item
 from repertory.actors.remote import conversation as tags
+from repertory.actors.remote import search_path
 from repertory.actors.remote.conversation import Conversation, Parcel, unpack_failure
 from repertory.actors.remote.shift import Errand, Shift
 from repertory.actors.scheduling import INLINE_BUDGET_SECONDS, InlineBudget
@@ -125,7 +125,7 @@ class Session(Conversation):
             tags.FAILED: self._failed,
         }
         if self._is_for_parent:
-            self._handlers[tags.PATH] = _follow_path
+            self._handlers[tags.PATH] = lambda message, _: search_path.follow(*message[1:])
         if heartbeat is not None:
             interval, timeout = map(float, heartbeat)
             if not 0 < interval < timeout < float("inf"):
@@ -377,15 +377,6 @@ class Session(Conversation):
             self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._end_after, lanes, deadline, reason)
         else:
             self.ended.settle(reason)
-
-
-def _follow_path(message: Message, body: Bytes | None) -> None:
-    """Entries that are the worker's own stay, behind its parent's."""
-    _, entries, lost = message
-    sys.path = [*entries, *(own for own in sys.path if own not in entries and own not in lost)]
-    for entry in entries:  # A folder that was missing when it was last tried may be there now.
-        if sys.path_importer_cache.get(entry, False) is None:
-            sys.path_importer_cache.pop(entry, None)
 
 
 def _traits(root: Item) -> tags.Traits:
