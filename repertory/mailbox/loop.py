@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("repertory")
 
 Wake: TypeAlias = Callable[[], None]
+_Run: TypeAlias = Callable[..., Coroutine[Any, Any, None]]
 
 
 class Sleeper:
@@ -72,7 +73,7 @@ class Loop(abc.ABC):
     def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> Task:
         """Start a task that belongs to no task group. Its exception is logged."""
         task = Task()
-        self._start(task._run, function, args)
+        self._start(task, task._run, function, args)
         return task
 
     def call_later(self, delay: float, function: Callable[..., object], *args: Any) -> Task:
@@ -107,7 +108,7 @@ class Loop(abc.ABC):
     def _wake_from_thread(self, function: Wake) -> None: ...
 
     @abc.abstractmethod
-    def _start(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None: ...
+    def _start(self, task: Task, run: _Run, *args: Any) -> None: ...
 
 
 class Task:
@@ -135,8 +136,11 @@ class Task:
         except Exception:
             logger.exception("Task %r failed", function)
         finally:
-            self.finished = True
-            wake_all(self._wakes)
+            self._finish()
+
+    def _finish(self) -> None:
+        self.finished = True
+        wake_all(self._wakes)
 
 
 async def run_to_the_end(function: Callable[[], Awaitable[object]]) -> None:
@@ -177,7 +181,7 @@ class _AsyncioLoop(Loop):
         super().__init__()
         self.native = native
         self._running_loop = asyncio._get_running_loop
-        self._tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
+        self._tasks: dict[asyncio.Task[None], Task] = {}  # asyncio holds its tasks weakly.
         modules, current_task = sys.modules, asyncio.current_task
 
         def cancellation_check() -> Awaitable[None] | None:
@@ -233,10 +237,11 @@ class _AsyncioLoop(Loop):
         with contextlib.suppress(RuntimeError):  # The loop has closed: nobody is waiting.
             self.native.call_soon_threadsafe(function)
 
-    def _start(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
-        task = self.native.create_task(function(*args))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _start(self, task: Task, run: _Run, *args: Any) -> None:
+        native = self.native.create_task(run(*args))
+        self._tasks[native] = task
+        # A loop that is closing cancels every task, and one that has yet to begin never runs.
+        native.add_done_callback(lambda ended: self._tasks.pop(ended)._finish())
 
 
 class _TrioLoop(Loop):
@@ -293,8 +298,8 @@ class _TrioLoop(Loop):
         with contextlib.suppress(self._trio.RunFinishedError):
             self.native.run_sync_soon(function)
 
-    def _start(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
-        self._trio.lowlevel.spawn_system_task(function, *args, context=contextvars.copy_context())
+    def _start(self, task: Task, run: _Run, *args: Any) -> None:
+        self._trio.lowlevel.spawn_system_task(run, *args, context=contextvars.copy_context())
 
 
 class _Current(threading.local):

@@ -32,6 +32,7 @@ class _LoopThread:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="repertory-loop", daemon=True)
         self._lock = threading.Lock()
+        self._calls: set[Any] = set()  # Their tasks.
         self.is_stopped = False
         self._thread.start()
 
@@ -52,8 +53,13 @@ class _LoopThread:
             )
 
         async def on_loop() -> Any:
-            result = function(*args, **kwargs)
-            return await result if inspect.iscoroutine(result) else result
+            self._calls.add(task := asyncio.current_task())
+            try:
+                result = function(*args, **kwargs)
+                return await result if inspect.iscoroutine(result) else result
+            finally:
+                self._calls.discard(task)
+                del task  # As with `future` below.
 
         with self._lock:
             if self.is_stopped:
@@ -65,6 +71,7 @@ class _LoopThread:
             raise FailedPreconditionError("The runtime was closed during the call") from None
         finally:
             future.cancel()
+            del future  # It holds any error, whose traceback holds this frame and the arguments.
 
     @contextlib.contextmanager
     def entered(self, manager: contextlib.AbstractAsyncContextManager[Any]) -> Iterator[Any]:
@@ -90,6 +97,14 @@ class _LoopThread:
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()
+            runner.run(self._end_calls())
+
+    async def _end_calls(self) -> None:
+        """An opening or a closing that Ctrl-C interrupted needs the other tasks to clear up."""
+        for task in self._calls:
+            task.cancel()
+        if self._calls:
+            await asyncio.wait(self._calls)
 
 
 class BlockingCall:

@@ -4,10 +4,12 @@ import functools
 import gc
 import importlib
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 
@@ -19,8 +21,9 @@ from numpy.testing import assert_array_equal
 
 import repertory as rp
 from repertory import errors
+from repertory.actors.remote.child import Launch
 from tests import functions
-from tests.loops import on_both_loops, until, until_collected
+from tests.loops import on_both_loops, until
 from tests.probes import FLOAT, X
 from tests.workers import kernels
 from tests.workers.kernels import MODULES, Gate
@@ -159,11 +162,15 @@ async def test_only_an_opt_in_kills_a_kernel_that_never_polls(tmp_path, loop):
 
 
 NEW_KERNEL = """
-import importlib, repertory as rp
+import importlib, sys, repertory as rp
 
 @rp.kernel
 def answer(module):
     return importlib.import_module(module).ANSWER if module else 1
+
+@rp.kernel
+def prefer(folder):
+    sys.path.insert(0, folder)
 """
 
 
@@ -180,6 +187,9 @@ async def test_a_worker_follows_changes_to_the_module_search_path(tmp_path, monk
         return importlib.import_module(module).answer
 
     monkeypatch.setattr(sys, "path", ["", str(ROOT), str(tmp_path / "late"), *sys.path])
+    write("first", "in_first", NEW_KERNEL)
+    monkeypatch.chdir(tmp_path / "first")
+    left_behind = kernel_of("in_first")
     async with open_worker() as runtime:
         run = functools.partial(runtime.run, target=WORKER)
         for folder in ("added", "late", "current"):
@@ -187,6 +197,7 @@ async def test_a_worker_follows_changes_to_the_module_search_path(tmp_path, monk
         assert await run(kernel_of("in_late"), "") == 1
         monkeypatch.chdir(tmp_path / "current")
         assert await run(kernel_of("in_current"), "") == 1
+        assert await run(left_behind, "") == 1
         sys.path.append(str(tmp_path / "added"))
         answer = kernel_of("in_added")
         assert await run(answer, "") == 1
@@ -200,6 +211,12 @@ async def test_a_worker_follows_changes_to_the_module_search_path(tmp_path, monk
             await run(answer, "helper")
         sys.path.append(str(tmp_path / "helpers"))
         assert await run(answer, "helper") == 2
+        # What a kernel puts first stays first.
+        write("vendored", "rival", "ANSWER = 4")
+        write("installed", "rival", "ANSWER = 5")
+        await run(sys.modules["in_added"].prefer, str(tmp_path / "vendored"))
+        sys.path.insert(0, str(tmp_path / "installed"))
+        assert await run(answer, "rival") == 4
 
 
 @quick_on("trio")
@@ -225,6 +242,43 @@ async def test_opening_can_time_out_be_cancelled_or_fail_after_the_launch():
         with pytest.raises(errors.InvalidArgumentError, match="credentials"):
             async with open_checked(workers=2, cluster={"other": ["127.0.0.1:1"]}):
                 pytest.fail("It opened")
+
+
+async def test_ctrl_c_while_a_blocking_runtime_opens_leaves_nothing(monkeypatch):
+    def launch_then_interrupt(*args):
+        launch = Launch(*args)
+        monkeypatch.undo()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return launch
+
+    options = rp.WorkerOptions(imports=["tests.workers.never_ready"], start_timeout=5)
+    monkeypatch.setattr("repertory.actors.remote.child.Launch", launch_then_interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        async with nothing_leaks():
+            with pytest.raises(KeyboardInterrupt):
+                rp.open_blocking_runtime(workers=3, worker_options=options)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@linux_only
+@on_both_loops
+async def test_opening_with_too_few_descriptors_fails_and_gives_them_back():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    gc.collect()  # Or it might close some meanwhile.
+    free = [os.open(os.devnull, os.O_RDONLY) for _ in range(11)]
+    for descriptor in free:
+        os.close(descriptor)
+    for limit in free:
+        async with nothing_leaks():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+            try:
+                with pytest.raises(errors.UnavailableError, match="Too many open files"):
+                    async with rp.open_runtime(workers=8):
+                        pytest.fail("It opened")
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @quick_on("trio")
@@ -278,14 +332,17 @@ async def test_a_worker_frees_constants_and_variables_that_the_client_dropped():
             return memory.rss - memory.shared
 
         sizes = []
-        for _ in range(12):
-            await use_and_drop()
-            gc.collect()
-            await until_collected(lambda: runtime.statistics().live_handles == 1)  # The kernel's.
-            await until_quiet(runtime, handles=1)
-            sizes.append(private_bytes())
-        # Keeping either kind would add 80 MB.
-        await until_collected(lambda: private_bytes() - sizes[1] < 40 << 20)
+        gc.disable()  # Neither side needs a collection.
+        try:
+            for _ in range(12):
+                await use_and_drop()
+                await until(lambda: runtime.statistics().live_handles == 1)  # The kernel's.
+                await until_quiet(runtime, handles=1)
+                sizes.append(private_bytes())
+            # Keeping either kind would add 80 MB.
+            await until(lambda: private_bytes() - sizes[1] < 40 << 20)
+        finally:
+            gc.enable()
 
 
 @linux_only
