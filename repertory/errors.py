@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import enum
 from typing import ClassVar, Self
 
@@ -37,11 +36,18 @@ class Error(Exception):
     def message(self) -> str:
         return str(self)
 
+    def reworded(self, message: str) -> Self:
+        """Return a copy with no cause or traceback. A subclass's `__init__` may take anything."""
+        error = type(self).__new__(type(self))
+        error.args = (message,)
+        vars(error).update(vars(self))
+        return error
+
     def within(self, place: str) -> Self:
         """Return the same kind of error, with a line that says where it happened."""
         if str(self).count("\n  in ") >= _MAX_PLACES:
             return self
-        error = type(self)(f"{self}\n  in {place}")
+        error = self.reworded(f"{self}\n  in {place}")
         error.__cause__ = self.__cause__
         return error.with_traceback(self.__traceback__)
 
@@ -137,6 +143,6 @@ def twin_of(exception: BaseException) -> BaseException:
     """For one of several callers to raise, or their tracebacks would pile up in one error."""
     if not isinstance(exception, Error):
         return exception
-    twin = copy.copy(exception)
+    twin = exception.reworded(str(exception))
     twin.__cause__ = exception.__cause__
     return twin

@@ -126,7 +126,7 @@ class Call(Generic[T]):
         """
         error = self.exception()
         if isinstance(error, Error) and not self._callbacks:
-            self._error = type(error)(str(error))
+            self._error = error.reworded(str(error))
         return error
 
     def take_result(self) -> T:

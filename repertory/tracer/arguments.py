@@ -106,7 +106,7 @@ class Arguments:
                 elif not is_plain(leaf) and hasattr(type(leaf), "__array__"):
                     _check_not_array_like(leaf)
             except Error as error:
-                raise type(error)(f"argument {names[position]}: {error}") from None
+                raise error.reworded(f"argument {names[position]}: {error}") from None
 
     def objects(self, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
         """The static values and the classes whose attributes the function may read."""

@@ -94,7 +94,7 @@ class Recorder:
             )
         source = self._source or line_of_failure(exception) or self._definition()
         place = f"function {self._name!r}" + (f", {quote(source)}" if source else "")
-        failure = type(error)(f"Cannot trace {self._name}: {error}").within(place)
+        failure = error.reworded(f"Cannot trace {self._name}: {error}").within(place)
         failure.__cause__ = error.__cause__
         return failure.with_traceback(exception.__traceback__)
 

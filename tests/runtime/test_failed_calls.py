@@ -4,6 +4,7 @@ import gc
 import traceback
 import weakref
 
+import anyio
 import numpy as np
 import pytest
 
@@ -124,6 +125,40 @@ async def test_a_failed_call_frees_its_argument(fail, no_collections):
             await fail(runtime, x)
         del x
         await until(lambda: argument() is None, timeout=10)
+
+
+async def test_a_failed_blocking_call_frees_its_argument(no_collections):
+    with rp.open_blocking_runtime() as runtime:
+        x = np.zeros(4)
+        argument = weakref.ref(x)
+        with pytest.raises(errors.Error, match="1000000000"):
+            runtime.run(pick(), x, PAST_THE_END)
+        del x
+        await until(lambda: argument() is None, timeout=10)
+
+
+class BadRow(errors.InvalidArgumentError):
+    def __init__(self, row, reason):
+        super().__init__(f"Row {row} {reason}")
+        self.row = row
+
+
+async def test_a_program_may_raise_its_own_kind_of_error():
+    def check(x):
+        raise BadRow(3, "is empty")
+
+    async def expect_it(run, *args):
+        with pytest.raises(BadRow, match=r"Row 3 is empty\n  in ") as caught:
+            await run(*args, np.zeros(1))
+        assert caught.value.row == 3
+
+    async with rp.open_runtime() as runtime:
+        await expect_it(runtime.run, rp.function(check))
+        await expect_it(runtime.run, rp.kernel(check))
+        batching = runtime.batcher(rp.kernel(check), assume_independent=True)
+        async with batching as batcher, anyio.create_task_group() as group:
+            for _ in range(3):
+                group.start_soon(expect_it, batcher.run)
 
 
 @on_both_loops
