@@ -244,20 +244,19 @@ async def test_opening_can_time_out_be_cancelled_or_fail_after_the_launch():
                 pytest.fail("It opened")
 
 
-async def test_ctrl_c_while_a_blocking_runtime_opens_leaves_nothing(monkeypatch):
-    def launch_then_interrupt(*args):
-        launch = Launch(*args)
+async def test_ctrl_c_does_not_cut_short_a_blocking_runtimes_clearing_up(monkeypatch):
+    async def interrupt_then_reap(launch):
         monkeypatch.undo()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return launch
+        await anyio.sleep(0.05)
+        return await launch.reap()
 
-    options = rp.WorkerOptions(imports=["tests.workers.never_ready"], start_timeout=5)
-    monkeypatch.setattr("repertory.actors.remote.child.Launch", launch_then_interrupt)
+    monkeypatch.setattr(Launch, "reap", interrupt_then_reap)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         async with nothing_leaks():
             with pytest.raises(KeyboardInterrupt):
-                rp.open_blocking_runtime(workers=3, worker_options=options)
+                rp.open_blocking_runtime(workers=2, library="not a library")
     finally:
         signal.signal(signal.SIGINT, previous)
 
