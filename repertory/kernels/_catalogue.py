@@ -65,7 +65,7 @@ ON_FIRST_USE = {
     "features": "RaggedCross SparseCross SparseCrossHashed SparseCrossV2",
     "fft": """
         FFT FFT2D FFT3D IFFT IFFT2D IFFT3D IRFFT IRFFT2D IRFFT3D RFFT RFFT2D RFFT3D _FitTrailing
-        _HalfSpectrumWeights
+        _HalfSpectrumWeights _RealFFT _RealIFFT
     """,
     "filling": "Empty Fill LinSpace OneHot OnesLike Range ZerosLike",
     "fused": """

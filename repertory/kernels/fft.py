@@ -86,12 +86,32 @@ class ComplexTransform(Transform):
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
         if 0 in self.infer(x):
             return x.copy()
-        if self.definition.name[0] == "I":
+        if "IFFT" in self.definition.name:
             return xp.fft.ifftn(x, axes=self.axes)
         return self.forward(xp, xp.fft.fftn, x, x.shape[-self.rank :])
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         return (self.adjoint_of(self.definition.name.removesuffix(self.suffix), dy),)
+
+
+@register("_RealFFT _RealIFFT", "input: Treal -> output: Tcomplex", Treal=_REAL, Tcomplex=_COMPLEX)
+class WholeSpectrumOfReal(ComplexTransform):
+    """Half of it is the other half's mirror image, which saves half the work."""
+
+    def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
+        if xp is not np or x.size < _WORTH_SCALING:
+            return super().kernel(xp, x.astype(self.output_dtypes[0]))
+        whole, size = np.empty(x.shape, self.output_dtypes[0]), x.shape[-1]
+        half, rest = np.split(whole, [size // 2 + 1], -1)
+        if "IFFT" in self.definition.name:
+            np.fft.ihfft(x, out=half)
+        else:
+            half[...] = self.forward(np, np.fft.rfftn, x, [size])
+        np.conjugate(half[..., (size - 1) // 2 : 0 : -1], out=rest)
+        return whole
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (real_part(self.adjoint_of(self.definition.name.removeprefix("_Real"), dy)),)
 
 
 def _half_spectrum(lengths: Sequence[int]) -> list[int]:

@@ -29,3 +29,7 @@ def cases(rng):
     yield Case(
         "_FitTrailing", [x, np.int64([2, 6])], expected=np.pad(x[:, :2], [(0, 0), (0, 0), (0, 2)])
     )
+    for real, whole in PRECISIONS:
+        for name, transform in (("_RealFFT", np.fft.fft), ("_RealIFFT", np.fft.ifft)):
+            x = draw(rng, (2, 5), real)
+            yield Case(name, [x], {"Tcomplex": whole}, expected=transform(x.astype(whole)))

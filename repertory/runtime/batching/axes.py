@@ -165,7 +165,7 @@ def _trailing(names: str, *counts: int) -> None:
     _rule(names)(rule)
 
 
-_trailing("TopKV2 NthElement FFT IFFT RFFT IRFFT _NeighbourSum Bitcast", 1)
+_trailing("TopKV2 NthElement FFT IFFT RFFT IRFFT _RealFFT _RealIFFT _NeighbourSum Bitcast", 1)
 _trailing("MatrixDiagV2 MatrixDiagV3", 1)
 _trailing("Cross UpperBound LowerBound", 1, 1)
 _trailing("_LabelMask InTopKV2", 1, 0)

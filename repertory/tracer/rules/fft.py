@@ -1,44 +1,53 @@
-"""`np.fft`. A transform over several axes is one for each."""
+"""`np.fft`."""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from repertory.tracer.array import TracedArray, cast, op, traced
+from repertory.tracer.array import cast, op, traced
 from repertory.tracer.rules.table import Like, axes_of, inexact, integers, np, rule, vector
 
+_MAX_RANK = 3
 _OPPOSITE_NORMS = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _fitted(x: TracedArray, size: int) -> Any:
-    return op("_FitTrailing", x, vector([size]))
-
-
 def _transform(name: str, a: Like, n: Any, axis: int, norm: Any) -> Any:
-    x = np.moveaxis(inexact(a), axis, -1)
+    return _transform_together(name, a, [n], [axis], norm)
+
+
+def _transform_together(name: str, a: Like, s: Any, axes: Sequence[int], norm: Any) -> Any:
+    """One op, over up to three different axes."""
+    rank, last = len(axes), range(-len(axes), 0)
+    x = np.moveaxis(inexact(a), axes, last)
     complex_type = np.result_type(x.dtype, 1j)
     real_type = np.finfo(complex_type).dtype
-    if n is None:
-        n = 2 * (x.shape[-1] - 1) if name == "IRFFT" else x.shape[-1]
-    if (n := operator.index(n)) < 1:
-        raise ValueError(f"Invalid number of FFT data points ({n}) specified.")
+    defaults = [*x.shape[-rank:-1], 2 * (x.shape[-1] - 1) if name == "IRFFT" else x.shape[-1]]
+    sizes = [size if n is None else operator.index(n) for n, size in zip(s, defaults, strict=True)]
+    if min(sizes) < 1:
+        raise ValueError(f"Invalid number of FFT data points ({min(sizes)}) specified.")
     if norm not in _OPPOSITE_NORMS:
         raise ValueError(f'Invalid norm value {norm}; should be "backward", "ortho" or "forward".')
+    if name == "RFFT" and x.dtype.kind == "c":
+        raise TypeError("np.fft.rfft takes real numbers")
+    held = [*sizes[:-1], sizes[-1] // 2 + 1] if name == "IRFFT" else sizes
+    fitted = op("_FitTrailing", x, vector(held))
+    kind = name + f"{rank}D" * (rank > 1)
     if name == "RFFT":
-        if x.dtype.kind == "c":
-            raise TypeError("np.fft.rfft takes real numbers")
-        y = op(name, _fitted(cast(x, real_type), n), np.int32([n]), Tcomplex=complex_type)
+        y = op(kind, cast(fitted, real_type), np.int32(sizes), Tcomplex=complex_type)
     elif name == "IRFFT":
-        y = op(name, _fitted(cast(x, complex_type), n // 2 + 1), np.int32([n]), Treal=real_type)
-        y = cast(y, np.finfo(x.dtype).dtype)
+        y = op(kind, cast(fitted, complex_type), np.int32(sizes), Treal=real_type)
+        y = cast(y, np.finfo(x.dtype).dtype) if rank == 1 else y
+    elif rank == 1 and x.dtype.kind != "c":
+        y = op(f"_Real{name}", cast(fitted, real_type), Tcomplex=complex_type)
     else:
-        y = op(name, _fitted(cast(x, complex_type), n))
+        y = op(kind, cast(fitted, complex_type))
     if norm in ("ortho", "forward"):
-        scale = n**0.5 if norm == "ortho" else n
+        scale = math.prod(sizes) ** (0.5 if norm == "ortho" else 1)
         y = y * scale if name[0] == "I" else y / scale
-    return np.moveaxis(y, -1, axis)
+    return np.moveaxis(y, last, axes)
 
 
 def _one_axis(name: str) -> None:
@@ -59,10 +68,13 @@ def _many_axes(name: str, suffix: str, default_axes: Any) -> None:
         sizes = [None] * len(axes) if s is None else s
         if len(sizes) != len(axes):
             raise ValueError("Shape and axes have different lengths.")
+        sizes = [x.shape[axis] if n == -1 else n for n, axis in zip(sizes, axes, strict=True)]
+        if 0 < len({axis % max(x.ndim, 1) for axis in axes}) == len(axes) <= _MAX_RANK:
+            return _transform_together(name, x, sizes, axes, norm)
         names = [name.replace("R", "")] * (len(axes) - 1) + [name]
         steps = list(zip(names, sizes, axes, strict=False))
         for step, size, axis in steps if name == "IRFFT" else reversed(steps):
-            x = _transform(step, x, x.shape[axis] if size == -1 else size, axis, norm)
+            x = _transform(step, x, size, axis, norm)
         return x
 
 
