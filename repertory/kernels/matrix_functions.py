@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -130,8 +129,7 @@ class PrincipalValue(NeedsExtra, Lapack):
             return np.nan
         linalg = _scipy_linalg()
         is_root = self.definition.name == "MatrixSquareRoot"
-        with warnings.catch_warnings(action="ignore"):
-            result = (linalg.sqrtm if is_root else linalg.logm)(matrix)
+        result = (linalg.sqrtm if is_root else linalg.logm)(matrix)
         return np.nan if result.dtype.kind == "c" != matrix.dtype.kind else result
 
     def kernel(self, xp: ArrayNamespace, x: Array) -> Array:
