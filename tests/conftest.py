@@ -2,9 +2,13 @@ import logging
 import os
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 # Tests run side by side, and BLAS threads that wait for a busy core slow them down many times over.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Hypothesis draws on the constants of whichever of our modules are loaded, so that even a seeded
+# test's examples would depend on the tests that ran before it.
+providers.is_local_module_file = lambda path: False
 
 
 class _Errors(logging.Handler):
