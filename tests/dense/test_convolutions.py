@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from repertory.executors.native.dense import winograd
 from repertory.graph.value import ops
 from tests.dense.random_cases import whole_numbers
 from tests.native.compiling import (
@@ -74,7 +75,8 @@ def test_a_residual_network_is_one_call(size):
 )
 def test_three_by_three_with_many_channels(shape, outputs, padding, dtype, cpu):
     x = whole_numbers(*shape, dtype=dtype)
-    filters = whole_numbers(3, 3, shape[-1], outputs, dtype=dtype)
+    filters = whole_numbers(3, 3, shape[-1], outputs, dtype=dtype) + 0.5
+    assert winograd._keeps_accuracy(filters)
 
     def function(x):
         y = ops.Conv2D(x, filters, strides=[1, 1, 1, 1], padding=padding)
@@ -94,7 +96,31 @@ def test_three_by_three_is_about_as_accurate_as_numpy():
     )
     exact = run(precise, x.astype("f8"))[0]
     ours, numpys = (np.std(run(each, x)[0] - exact) for each in (compiled(graph), graph))
+    assert winograd._keeps_accuracy(filters)
     assert ours < 3 * numpys
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda rng: np.arange(9).reshape(3, 3, 1, 1) < 4,
+        lambda rng: (np.arange(9).reshape(3, 3, 1, 1) < 4) | (np.arange(32) > 0),
+        lambda rng: (np.arange(9).reshape(3, 3, 1, 1) == 4) * np.eye(32, dtype=bool),
+        lambda rng: rng.random((3, 3, 32, 32)) < 0.1,
+    ],
+    ids=["causal", "one causal output", "diagonal", "pruned"],
+)
+def test_nothing_leaks_through_a_tap_that_is_zero(mask):
+    rng = np.random.default_rng(0)
+    filters = rng.random((3, 3, 32, 32), "f4") * mask(rng)
+    x = np.exp(8 * rng.standard_normal((1, 8, 8, 32), "f4"))
+    check(lambda x: ops.Conv2D(x, filters, **SAME), x, rtol=1e-5)
+
+
+def test_sums_of_whole_numbers_are_exact():
+    rng = np.random.default_rng(0)
+    x, filters = (rng.integers(0, 256, s).astype("f4") for s in [(1, 8, 8, 64), (3, 3, 64, 32)])
+    check(lambda x: ops.Conv2D(x, filters, **SAME), x)
 
 
 def test_windows_are_not_copied():

@@ -36,6 +36,9 @@ _FEWEST_PIXELS = 48
 _FEWEST_CHANNELS = 32
 _MOST_CHANNELS = 2**10  # A longer sum would have to be done in parts.
 
+_FAINT = 2**-8  # A tap, against the strongest of its nine.
+_MOST_FAINT = 1 / 3
+
 _SQUARES_PER_CELL = 28
 _OUTPUTS_PER_CELL = 64  # At least, as each cell transforms its squares afresh.
 _FEWEST_CELLS = 16
@@ -55,6 +58,24 @@ def suits(x: View, filters: View, window: Window) -> bool:
         and _widths(outputs)[0] * channels <= _OUTPUTS_PER_CELL * _MOST_CHANNELS
         and min(window.output) > 1
         and x.shape[0] * math.prod(window.output) >= _FEWEST_PIXELS
+        and _keeps_accuracy(require_known(filters))
+    )
+
+
+def _keeps_accuracy(taps: Array) -> bool:
+    """Each input is rounded as if it had met the strongest of its nine taps.
+
+    So what a mask, a shift or pruning leaves out would leak in. And the larger sums would round
+    whole numbers that are otherwise exact.
+    """
+    sizes = np.abs(taps)
+    strongest = sizes.max(axis=(0, 1))
+    if not np.isfinite(strongest).all() or np.array_equal(taps, np.rint(taps)):
+        return False
+    is_faint = sizes < _FAINT * strongest
+    return all(
+        (is_faint.sum(axis) <= _MOST_FAINT * np.count_nonzero(strongest, axis)).all()
+        for axis in (-2, -1)
     )
 
 
