@@ -12,7 +12,7 @@ from repertory.graph.tensors import DType
 
 MAX_NESTING = 32
 LOOPS = frozenset({"While", "StatelessWhile"})
-BRANCHINGS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+BRANCHINGS = frozenset({"If", "StatelessIf", "_ShortCutIf", "Case", "StatelessCase"})
 
 
 def check_nesting(op: Op) -> None:

@@ -33,7 +33,7 @@ ON_FIRST_USE = {
         ApproximateEqual Equal Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual LogicalAnd
         LogicalNot LogicalOr NotEqual Select SelectV2
     """,
-    "control_flow": "Case If StatelessCase StatelessIf StatelessWhile While",
+    "control_flow": "Case If StatelessCase StatelessIf StatelessWhile While _ShortCutIf",
     "convolution": """
         Conv Conv2D Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv2DBackpropInput
         Conv2DBackpropInputV2 Conv3D Conv3DBackpropFilter Conv3DBackpropFilterV2 Conv3DBackpropInput

@@ -126,8 +126,10 @@ class Branching(_HoldsGraphs):
         return lambda run, selector, inputs: programs[choose(selector)].steps(run, *inputs)
 
 
-@register("If StatelessIf", "cond: Tcond, input: *Tin -> output: *Tout")
+@register("If StatelessIf _ShortCutIf", "cond: Tcond, input: *Tin -> output: *Tout")
 class If(Branching):
+    """The first branch of a _ShortCutIf only gives the second one's results sooner."""
+
     then_branch: Function
     else_branch: Function
 

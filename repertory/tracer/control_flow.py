@@ -36,6 +36,17 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     Only the branch taken runs. Both have to return the same structure, shapes and dtypes. The
     results are new arrays.
     """
+    return _branch("If", pred, if_true, if_false, args)
+
+
+def short_cut(is_quicker: Any, quick: Callable[[], Any], usual: Callable[[], Any]) -> Any:
+    """A `cond` whose branches give the same results, so that a batcher may follow just one."""
+    return _branch("_ShortCutIf", is_quicker, quick, usual, ())
+
+
+def _branch(
+    op_name: str, pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], args: Any
+) -> Any:
     if not is_traced(pred) or pred.as_value().constant is not None:
         branch = if_true if pred else if_false
         return copied((branch if current_trace() is None else widened(branch))(*args))
@@ -56,7 +67,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         for branch, own in zip((first, second), positions, strict=True)
     )
     outputs = add_with_specs(
-        "If",
+        op_name,
         [selector.as_value(), *inputs],
         specs,
         Tcond=BOOL,

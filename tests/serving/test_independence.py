@@ -204,6 +204,13 @@ async def test_ordinary_code_is_batched(name):
     await check_batches(rp.function(ACCEPTED[name]), [(x[:1],), (x[1:3],), (x[3:],)])
 
 
+@pytest.mark.parametrize("points", [30, 2**15])
+async def test_interpolation_is_batched_however_many_points_the_batch_has(points):
+    knots, x = np.linspace(0, 1, 100), np.linspace(-1, 2, 4 * points).reshape(4, points)
+    function = rp.function(lambda x: np.interp(x.ravel(), knots, knots**2).reshape(x.shape))
+    await check_batches(function, [(x[:1],), (x[1:3],), (x[3:],)])
+
+
 @pytest.mark.parametrize("name", REFUSED)
 async def test_what_would_change_a_result_is_refused(name):
     function, reason = REFUSED[name]

@@ -84,6 +84,6 @@ def test_an_error_in_a_block_gives_its_place_in_the_whole(run):
 def test_a_long_table_of_knots(run):
     knots = np.linspace(0, 1, 100)
     for x in (np.linspace(-1, 2, 70_000), _rng.uniform(size=70_000)):
-        check(run, np.interp, x, knots, knots**2)
+        check(run, np.interp, x, knots, knots**2, compiled=True)
         slopes = run(rp.grad(lambda x: np.interp(x, knots, 3 * knots).sum()), x)
         assert_same(slopes, 3.0 * ((x >= 0) & (x < 1)))

@@ -89,6 +89,8 @@ class RowFollower:
         if loop := loop_of(node.op):
             return self._loop(node, *loop, inputs, where)
         if branches := branches_of(node.op):
+            if node.kind == "_ShortCutIf":
+                return self._graph(branches[1], inputs[1:])
             return self._branches(node, branches, inputs, where)
         return self._plain(node, inputs, where)
 

@@ -7,8 +7,9 @@ import math
 import operator
 from typing import Any
 
+from repertory.graph.tensors import STRING
 from repertory.tracer.array import TracedArray, cast, holds_traced, is_weak, traced
-from repertory.tracer.control_flow import cond
+from repertory.tracer.control_flow import short_cut
 from repertory.tracer.rules.delegated import delegate
 from repertory.tracer.rules.table import (
     Like,
@@ -22,14 +23,19 @@ from repertory.tracer.rules.table import (
 )
 from repertory.tracer.trace import active_trace
 
-_MANY_POINTS = 2**16  # More than a batch has: a batcher cannot take a branch on all its rows.
+_MANY_POINTS = 2**16
 _LONG_TABLE = 64
+_HUGE_TABLE = 2**12
 _ORDER_SAMPLES = 64
 
 
 def _along(name: str, a: Like, axis: Any) -> Any:
     x = np.ravel(traced(a)) if axis is None else traced(a)
-    return op_with_sizes(x.sizes, name, x, axis=one_axis(axis or 0, x.ndim))
+    axis = one_axis(axis or 0, x.ndim)
+    if x.dtype == STRING:  # UTF-8 puts text in the order of its code points, as NumPy does.
+        order = delegate("argsort", x, axis, "stable")
+        return order if name == "_ArgSort" else np.take_along_axis(x, order, axis)
+    return op_with_sizes(x.sizes, name, x, axis=axis)
 
 
 @rule("sort")
@@ -138,19 +144,19 @@ def interp(
         return own()
     # NumPy walks along a table in step with points that are in order. We search for each one.
     rises = np.all(np.diff(x[:: x.size // _ORDER_SAMPLES]) >= 0)
-    return cond(rises, lambda: delegate("interp", x, knots, values, left, right), own)
+    return short_cut(rises, lambda: delegate("interp", x, knots, values, left, right), own)
 
 
 def _interpolated(x: Like, knots: Like, values: Like, left: Like, right: Like) -> Any:
     before = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
-    if x.is_static and x.size < len(knots):
+    if len(knots) > _HUGE_TABLE:  # Not by the number of points, which a batcher varies.
         line = _lines(knots[before], knots[before + 1], values[before], values[before + 1])
     else:
         line = [part[before] for part in _lines(knots[:-1], knots[1:], values[:-1], values[1:])]
     start, base, slope = line
     inside = np.where((x == start) & ~np.isfinite(slope), base, slope * (x - start) + base)
-    places = [x < knots[0], x > knots[-1], x == knots[-1], x == -np.inf]
-    ends = [values[0] if left is None else left, values[-1] if right is None else right]
+    places = [x > knots[-1], x < knots[0], x == knots[-1], x == -np.inf]
+    ends = [values[-1] if right is None else right, values[0] if left is None else left]
     return np.select(places, [*ends, values[-1], values[0]], inside)[()]
 
 

@@ -78,7 +78,7 @@ def _hoist(plan: Plan, block: list[Any], varying: set[Buffer]) -> None:
             varying.update(item.writes())
 
 
-@rule("If StatelessIf Case StatelessCase", only_moves=True)
+@rule("If StatelessIf _ShortCutIf Case StatelessCase", only_moves=True)
 def _branch(plan: Plan, node: Node, selector: View, inputs: list[View]) -> list[View]:
     op: Any = node.op
     if selector.shape:
