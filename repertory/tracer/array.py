@@ -16,7 +16,13 @@ from repertory.graph.value import Value, ops
 from repertory.tracer import advice
 from repertory.tracer.aliasing import Aliased, View
 from repertory.tracer.bytecode import answer_that_goes_on, is_in_a_call
-from repertory.tracer.given_dtypes import note_array, note_dtype, seen_dtype, string_type
+from repertory.tracer.given_dtypes import (
+    note_array,
+    note_dtype,
+    note_string_type,
+    seen_dtype,
+    string_type,
+)
 from repertory.tracer.operands import Operand, rules
 from repertory.tracer.text_flow import is_only_shown
 from repertory.tracer.trace import active_trace, current_trace, refuse
@@ -286,6 +292,8 @@ def unwrap(value: Any) -> Value:
         given, value = value, plain(value)
         if type(given) is np.ndarray:
             note_array(given)
+        elif value.dtype == STRING and type(given) in (list, tuple):
+            note_string_type(np.array(given, object))
     return active_trace().constant(value)
 
 

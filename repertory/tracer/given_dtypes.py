@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from repertory.graph import trees
 from repertory.graph.tensors import STRING, Array, DType, as_dtype
 from repertory.tracer.trace import active_trace, refuse
 from repertory.tracer.user_code import user_line
@@ -17,6 +18,7 @@ from repertory.tracer.user_code import user_line
 if TYPE_CHECKING:
     from repertory.tracer.array import TracedArray
 
+_PLAIN_STRINGS = (str, bytes, np.str_, np.bytes_, np.ndarray)
 USE_NATIVE_ORDER = (
     "it depends on the byte order of an array that may be big-endian. Convert the arrays that it "
     'is given, as with x.astype(x.dtype.newbyteorder("="))'
@@ -32,7 +34,12 @@ def note_dtype(dtype: DType) -> DType:
 
 
 def note_array(array: Array) -> None:
-    if note_dtype(array.dtype) == STRING and array.size:
+    if note_dtype(array.dtype) == STRING:
+        note_string_type(array)
+
+
+def note_string_type(array: Array) -> None:
+    if array.size:
         active_trace().attempt.string_types.add(element_type(array))
 
 
@@ -79,8 +86,8 @@ def string_type() -> type:
 
 def mixes_bytes_and_text(operands: Iterable[Any]) -> bool:
     """In a graph "a" equals b"a", and in NumPy it does not."""
-    plain = [np.asarray(x) for x in operands if type(x) in (str, bytes, list, np.ndarray)]
-    types = active_trace().attempt.string_types | {element_type(x) for x in plain}
+    plain = [np.asarray(x) for x in trees.flatten(list(operands))[0] if type(x) in _PLAIN_STRINGS]
+    types = active_trace().attempt.string_types | {element_type(x) for x in plain if x.size}
     return len({issubclass(kind, str) for kind in types}) > 1
 
 

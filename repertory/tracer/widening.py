@@ -306,7 +306,7 @@ def _twin_class(kind: Any, widen: Callable[[Any], Any]) -> Any:
         "__hash__": lambda self: kind.__hash__(original(self)),
     }
     for name in dir(kind):  # Python finds operators and properties on the class.
-        member = getattr(kind, name, None)
+        member = inspect.getattr_static(kind, name, None)
         if type(member) is property and member.fget is not None:
             members[name] = member.getter(_forwarding(member.fget))
         elif type(member) is types.FunctionType and name[:2] == "__" and name not in _NOT_FORWARDED:

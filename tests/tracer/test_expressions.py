@@ -73,6 +73,7 @@ def test_expressions_once_compiled(run, line):
         "d[m].var() + d[d.argmax() % 3, n] + np.sort(d[m])[1] + np.bincount(j % 4, d[0], 4)[3]",
         "np.linalg.lstsq(d.T, d[0] ** 2)[0].prod() + np.polyfit(d[0], d.T, 2).sum()",
         "d[: j[3], j[1] :].prod() + np.logaddexp.accumulate(d)[2, 1] + np.delete(d, j[0]).var()",
+        "((d + 1j * d**2).view(float) ** 3).sum() + abs((d * 2).view(complex)).sum()",
         "math.exp(d[0, 0]) + float(d.max()) + np.array([d[0], d[1] ** 2]).sum()",
     ],
     ids=short,

@@ -38,6 +38,34 @@ def _through_a_buffer(x):
     return x * len(buffer.getvalue())
 
 
+def _through_a_buffers_size(x):
+    print(x, file=(buffer := io.StringIO()))
+    return x * buffer.tell()
+
+
+class _Notes:
+    def catalog(self, text):
+        self.size = len(text)
+
+    def note(self, level, *parts):
+        if level > 1:
+            print(*parts)
+
+
+def _through_a_helper(x):
+    notes = _Notes()
+    notes.catalog(str(x))
+    return x * notes.size
+
+
+def _through_an_earlier_turn(x):
+    text = ""
+    for _ in range(2):
+        x = x * len(text)
+        text = str(x)
+    return x
+
+
 def _in_a_branch(x):
     if "nan" in str(x):
         print("bad")
@@ -62,6 +90,10 @@ def _in_a_branch(x):
         _through_a_variable,
         _through_a_list,
         _through_a_buffer,
+        _through_a_buffers_size,
+        _through_a_helper,
+        _through_an_earlier_turn,
+        lambda x: (_Notes().note(len(str(x))), x),
         _in_a_branch,
     ],
 )
@@ -87,6 +119,23 @@ def test_text_that_is_only_shown_is_harmless(run, capsys):
     traces.clear()
     assert_same(run(function, X, 2.0), X * 2)
     assert not traces
+
+
+def _say(text):
+    print("[model]", text)
+
+
+def test_text_may_be_shown_by_a_helper_and_its_variable_used_again(run):
+    def function(x):
+        _say(f"total {x.sum():.2f}")
+        notes = _Notes()
+        notes.note(2, "now", str(x))
+        result = f"{x}"
+        print(result)
+        result = x * 2
+        return result
+
+    check(run, function, X)
 
 
 def test_text_of_known_values_is_the_real_text(run):
@@ -190,6 +239,39 @@ def test_strings_are_seen_as_they_would_be_or_refused(run):
     ):
         with refused(phrase):
             run(rp.function(function), WORDS)
+
+
+@pytest.mark.parametrize("dtype", [str, object])
+def test_strings_are_sorted_and_looked_up(run, dtype):
+    def function(x):
+        found = np.isin(x, ["ab", "é"]), np.isin(x, []), np.isin("z", x)
+        sizes = np.setdiff1d(x, ("ab",)).size, np.union1d(["z"], x).size
+        ordered = np.sort(x)
+        return found, sizes, ordered == "ab", np.searchsorted(ordered, "b"), x.argsort(stable=True)
+
+    check(run, function, np.array(["é", "ab", "z", "", "ab", "B"], dtype))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.argmax,
+        np.nonzero,
+        lambda x: np.pad(x, 1),
+        lambda x: np.concatenate([x, [1]]),
+        lambda x: np.isin(x, [b"ab"]),
+        lambda x: np.array_equal(x, [b"ab", b"cde"]),
+        lambda x: np.where(x == "ab", b"x", x) == "x",
+    ],
+)
+def test_what_strings_cannot_do_names_a_way_out(run, function):
+    with refused("@rp.kernel"):
+        run(rp.function(function), WORDS)
+
+
+def test_a_choice_between_strings(run):
+    labels = run(rp.function(lambda x: np.where(x > 0, "up", "d")), np.array([1.0, -1.0]))
+    assert labels.tolist() == [b"up", b"d"]
 
 
 def test_objects_that_are_str_differ_from_those_that_are_bytes(run):

@@ -134,8 +134,8 @@ def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> T
 
 @rule("arange", keeps_aliases=True)
 def arange(*bounds: Like, dtype: Any = None, **named: Any) -> TracedArray:
-    is_whole = len(bounds) < 4 and all(traced(bound).dtype.kind == "i" for bound in bounds)
-    if named or not (is_whole and any(map(is_open, bounds))):
+    is_plain_case = not named and len(bounds) < 4 and any(map(is_open, bounds))
+    if not (is_plain_case and all(traced(bound).dtype.kind == "i" for bound in bounds)):
         return _made_by_numpy(np.arange, *bounds, dtype=dtype, **named)
     all_three = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
     start, stop, step = (cast(bound, np.int64) for bound in all_three)
@@ -152,7 +152,15 @@ def tri(*args: Any, **kwargs: Any) -> TracedArray:
 def eye(N: Like, M: Like = None, k: Like = 0, dtype: Any = float, order: Any = "C") -> TracedArray:
     if not any(map(is_open, (N, M, k))):
         return _made_by_numpy(np.eye, N, M, k, dtype, order)
-    return fresh(cast(arange(N)[:, None] + k == arange(N if M is None else M), dtype))
+    return fresh(cast(_places(N)[:, None] + k == _places(N if M is None else M), dtype))
+
+
+def _places(count: Like) -> Any:
+    """Unlike `np.arange`, it takes nothing but an integer that is not negative."""
+    if not is_open(count):
+        return arange(len(np.broadcast_to(0, count)))
+    size = traced(count).astype(np.int64, casting="same_kind")
+    return arange(require(size, size >= 0, "a size or a number of samples cannot be negative"))
 
 
 @rule("identity", keeps_aliases=True)
@@ -174,7 +182,7 @@ def linspace(
     start, stop = (cast(x, np.result_type(start, stop, 1.0)) for x in (start, stop))
     span, divisions = stop - start, count - 1 if endpoint else count
     step = span / cast(np.maximum(divisions, 1), span.dtype)
-    places = arange(count)[(..., *[None] * span.ndim)]
+    places = _places(count)[(..., *[None] * span.ndim)]
     points = cast(places, span.dtype) * step + start
     if endpoint:
         points = np.where(places == np.maximum(divisions, 1), stop, points)
@@ -198,7 +206,12 @@ def geomspace(start: Like, stop: Like, num: int = 50, endpoint: bool = True) -> 
         raise unsupported("np.geomspace of complex numbers", "Use np.logspace")
     first, last = cast(start, dtype), cast(stop, dtype)
     first = require(first, (first != 0) & (last != 0), "Geometric sequence cannot include zero")
-    return first * logspace(0.0, np.log10(last / first), num, endpoint)
+    sign = np.sign(first)
+    points = sign * logspace(np.log10(first * sign), np.log10(last * sign), num, endpoint)
+    places = _places(num)[(..., *[None] * (points.ndim - 1))]
+    if endpoint:  # Both ends are exact.
+        points = np.where(places == num - 1, last, points)
+    return np.where(places == 0, first, points)
 
 
 @rule("meshgrid", keeps_aliases=True)

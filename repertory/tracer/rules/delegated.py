@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from repertory.graph import trees
 from repertory.graph.attrs import normalize_attr
-from repertory.graph.tensors import as_dtype
+from repertory.graph.tensors import STRING, as_dtype
 from repertory.kernels.numpy_calls import (
     FOR_OPEN_SIZES,
     NUMPY_FUNCTIONS,
@@ -18,6 +18,7 @@ from repertory.kernels.numpy_calls import (
     numpy_function,
 )
 from repertory.tracer.array import TracedArray, holds_traced, op, traced, with_sizes
+from repertory.tracer.given_dtypes import mixes_bytes_and_text
 from repertory.tracer.rules.table import (
     OPEN_SIZE_RULES,
     RULES,
@@ -40,6 +41,9 @@ _NEEDS_ITS_VALUE = (
     "n",
     "reps",
 )
+_COMPARE_TWO = ("intersect1d", "isin", "searchsorted", "setdiff1d", "setxor1d", "union1d")
+_OPERANDS = (0, 1, "a", "v", "ar1", "ar2", "element", "test_elements")
+_SIZED_BY_THE_LONGER = ("polyadd", "polysub", "polyder")  # No small sample shows their size.
 _SMALL = 16
 _GENEROUS_SIZE = 200
 _WORTH_SHRINKING = 2**14  # Elements.
@@ -55,9 +59,11 @@ def delegate(name: str, /, *args: Any, **kwargs: Any) -> Any:
     inputs: dict[int | str, TracedArray] = {}
     options: dict[int | str, Any] = {}
     arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    are_strings = _has_strings(name, args, kwargs)
     for place, given in arguments:
-        if _is_input(name, place, given):
-            inputs[place] = traced(given)
+        if _is_input(name, place, given) or (are_strings and _is_operand(name, place)):
+            is_empty_list = type(given) in (list, tuple) and not given
+            inputs[place] = traced(np.empty(0, STRING) if is_empty_list else given)
         else:
             options[place] = normalize_attr(trees.map_leaves(_known, given))
     leaves, structure, shapes = _results(name, inputs, options)
@@ -75,6 +81,27 @@ def delegate(name: str, /, *args: Any, **kwargs: Any) -> Any:
     for result, shape, leaf in zip(results, shapes, leaves, strict=True):
         with_sizes(result, shape).is_scalar = not isinstance(leaf, np.ndarray)
     return trees.unflatten(structure, results)
+
+
+def _has_strings(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """If so, every operand has to be a tensor: a graph's strings are bytes, and equal no str."""
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    operands = [x for place, x in given if _is_operand(name, place)]
+    if not any(map(_is_of_strings, operands)):
+        return False
+    is_mixed = any(traced(x).dtype != STRING and traced(x).sizes != (0,) for x in operands)
+    if is_mixed or mixes_bytes_and_text(operands):
+        raise unsupported(f"np.{name} of a mix of str, bytes and numbers", "Make them the same")
+    return True
+
+
+def _is_of_strings(x: Any) -> bool:
+    return traced(x).dtype == STRING if holds_traced(x) else np.asarray(x).dtype.kind in "SU"
+
+
+def _is_operand(name: str, place: int | str) -> bool:
+    """Of the functions that compare the elements of two arrays."""
+    return name in _COMPARE_TWO and place in _OPERANDS
 
 
 def _is_input(name: str, place: int | str, given: Any) -> bool:
@@ -98,7 +125,7 @@ def _results(name: str, inputs: dict[Any, TracedArray], options: Any) -> _Result
         raise unsupported(f"np.{name} that chooses its bins", "Give their number")
     if not all(x.is_static for x in inputs.values()):
         return _for_open_sizes(name, inputs, options)
-    if sum(x.size for x in inputs.values()) > _WORTH_SHRINKING and name != "polyfit":
+    if sum(x.size for x in inputs.values()) > _WORTH_SHRINKING and not name.startswith("poly"):
         large = sorted({size for x in inputs.values() for size in x.shape if size > _SMALL})
         smaller = {size: (n, 2 * n + 3) for n, size in enumerate(large, _SMALL + 1)}
         with contextlib.suppress(ValueError, IndexError, KeyError):  # The real sizes will tell.
@@ -109,7 +136,18 @@ def _results(name: str, inputs: dict[Any, TracedArray], options: Any) -> _Result
 def _for_open_sizes(name: str, inputs: dict[Any, TracedArray], options: Any) -> _Results:
     """An open size may have to equal a known one, as a matrix's may have to be square."""
     with contextlib.suppress(ValueError, IndexError):
-        return _compare_runs(name, inputs, options, {None: (5, 7)})
+        leaves, structure, shapes = _compare_runs(name, inputs, options, {None: (5, 7)})
+        if name in _SIZED_BY_THE_LONGER:
+            return leaves, structure, [(None,)]
+        # A result's size may be the lesser of two, or rounded up. A fit to one point would warn.
+        for size in () if name == "polyfit" else (1, _SMALL + 1):
+            with contextlib.suppress(ValueError, IndexError):
+                others = _run_on_samples(name, inputs, options, {None: size})[2]
+                shapes = [
+                    tuple(a if a == b else None for a, b in zip(shape, other, strict=True))
+                    for shape, other in zip(shapes, others, strict=True)
+                ]
+        return leaves, structure, shapes
     for size in [*{size for x in inputs.values() for size in x.sizes} - {None}, _GENEROUS_SIZE]:
         with contextlib.suppress(ValueError, IndexError):
             leaves, structure, shapes = _run_on_samples(name, inputs, options, {None: size})
@@ -155,6 +193,8 @@ def _sample(name: str, x: TracedArray, sizes: dict[Any, int]) -> Any:
     shape = tuple(sizes.get(size, size) for size in x.sizes)
     if (constant := x.as_value().constant) is not None and shape == x.sizes:
         return constant
+    if x.dtype == STRING:
+        return np.full(shape, b"", STRING)
     if x.dtype.kind not in "fc" and not name.startswith(("poly", "linalg")):
         return np.zeros(shape, x.dtype)
     ramp = np.linspace(0.25, 0.75, np.prod(shape, dtype=int)).reshape(shape)

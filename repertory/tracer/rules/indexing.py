@@ -79,6 +79,8 @@ def _read_entry(entry: Any) -> Any:
 
 def _read_bound(bound: Any) -> Value | int | None:
     if is_open(bound) and bound.dtype.kind in "iu" and not bound.ndim:
+        if bound.dtype == np.uint64:
+            bound = np.minimum(bound, np.iinfo(np.int64).max)
         return cast(bound, np.int64).as_value()
     return None if bound is None else operator.index(bound)
 
@@ -237,7 +239,7 @@ class Index:
         """What `x` holds afterwards. `value` has its dtype."""
         window = self._window(x)
         if not (window.is_static or self.axes or scatter != _PUT):
-            return self._updated(x, value)
+            return self._updated(x, _without_spare_axes(value, window.ndim))
         if not window.is_static and (None in self._other_sizes or not self.axes):
             raise unsupported("this write to a part whose size depends on values", "Use np.where")
         if self._is_one_point:
@@ -283,10 +285,15 @@ def gather(x: TracedArray, indices: TracedArray, axis: int) -> TracedArray:
     return traced(op_with_sizes(sizes, "GatherV2", x, indices, axis))
 
 
+def _without_spare_axes(value: TracedArray, ndim: int) -> TracedArray:
+    while value.ndim > ndim and value.sizes[0] == 1:
+        value = value[0]
+    return value
+
+
 def fitted(value: TracedArray, sizes: Sequence[Any], points: Like = None) -> TracedArray:
     """Broadcast what is assigned. A size that is None is the number of `points`."""
-    while value.ndim > len(sizes) and value.sizes[0] == 1:
-        value = value[0]
+    value = _without_spare_axes(value, len(sizes))
     if None not in sizes:
         return traced(np.broadcast_to(value, sizes))
     count = op("GatherV2", op("Shape", points, out_type=np.int64), points.sizes.index(None), 0)

@@ -84,7 +84,16 @@ def _view(x: TracedArray, dtype: Any = None) -> Any:
         return perhaps_view_of(x, op_with_sizes(x.sizes, "Bitcast", x, type=dtype))
     shape = np.empty((0, *x.shape[-1:]), x.dtype).view(dtype).shape[1:] if x.ndim else (-1,)
     parts = x.reshape(-1, dtype.itemsize // x.itemsize) if dtype.itemsize > x.itemsize else x
-    return perhaps_view_of(x, op("Bitcast", parts, type=dtype).reshape(x.shape[:-1] + shape))
+    return perhaps_view_of(x, _reinterpreted(parts, dtype).reshape(x.shape[:-1] + shape))
+
+
+def _reinterpreted(parts: TracedArray, dtype: Any) -> Any:
+    """Between complex numbers and their two parts, values are kept, and so is the gradient."""
+    if parts.dtype.kind == "c" and dtype == np.finfo(parts.dtype).dtype:
+        return np.stack([parts.real, parts.imag], -1)
+    if dtype.kind == "c" and parts.dtype == np.finfo(dtype).dtype:
+        return op("Complex", parts[:, 0], parts[:, 1], Tout=dtype)
+    return op("Bitcast", parts, type=dtype)
 
 
 def _to_list(x: TracedArray) -> Any:

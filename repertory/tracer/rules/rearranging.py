@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from repertory.graph import trees
 from repertory.tracer.array import (
     TracedArray,
     cast,
@@ -107,6 +108,10 @@ def insert(arr: Like, obj: Any, values: Like, axis: Any = None) -> Any:
         slots, count = np.arange(joined.shape[axis]), joined.shape[axis] - size
         later = np.where(slots < place + count, slots - place + size, slots - count)
         return np.take(joined, np.where(slots < place, slots, later), axis)
+    if any(map(is_open, trees.flatten(obj)[0])):
+        raise unsupported("np.insert at several traced places", "Insert at one at a time")
+    if np.ndim(obj) > 1:
+        raise ValueError("the positions for np.insert have to be a vector or a scalar")
     places = _places(obj, size, size + 1)
     count = len(places)
     if count == 1:  # All the values go there.
@@ -124,6 +129,8 @@ def insert(arr: Like, obj: Any, values: Like, axis: Any = None) -> Any:
 
 
 def _place(index: TracedArray, size: int, limit: int) -> TracedArray:
+    if traced(index).dtype.kind == "b":
+        raise ValueError(f"a boolean argument has to be a vector for the {size} places")
     place = wrapped(traced(index).astype(np.int64, casting="same_kind"), size)
     return require(place, (place >= 0) & (place < limit), f"index out of bounds for size {size}")
 

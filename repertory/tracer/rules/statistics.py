@@ -86,7 +86,8 @@ def average(
 
 def _aligned(weights: TracedArray, x: TracedArray, axis: Any) -> Any:
     if weights.sizes == x.sizes:
-        return weights
+        fits = weights.is_static or count_of(weights, None) == count_of(x, None)
+        return weights if fits is True else require(weights, fits, "a and weights differ in shape")
     if axis is None:
         raise TypeError("Axis must be specified when shapes of a and weights differ.")
     axes = axes_of(axis, x.ndim)

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy
 
-from repertory.errors import Error, UnimplementedError
+from repertory.errors import Error, InvalidArgumentError, UnimplementedError
 from repertory.graph import trees
+from repertory.graph.tensors import STRING
 from repertory.tracer.array import (
     TracedArray,
     cast,
@@ -97,6 +98,12 @@ def call_function(
                 function, args, kwargs, f" with these arguments ({misfit})"
             )
         raise
+    except (InvalidArgumentError, UnimplementedError) as error:
+        leaves = trees.flatten(list(args))[0]
+        has_strings = any(is_traced(x) and x.as_value().dtype == STRING for x in leaves)
+        if not has_strings or active_trace().attempt.refusal:
+            raise
+        raise unsupported(f"this np.{found.name} of strings") from error
     out = kwargs.get("out")
     if found.out_position is not None and found.out_position < len(args):
         out = args[found.out_position]
@@ -247,6 +254,8 @@ def inexact(value: Like) -> TracedArray:
 
 def promoted(*values: Like) -> list[TracedArray]:
     """Cast to a common dtype. Python numbers are weak."""
+    # `np.result_type` would read a string as the name of a dtype.
+    values = tuple(traced(np.asarray(x)) if type(x) in (str, bytes) else x for x in values)
     dtype = result_type(*values)
     return [cast(value, dtype) for value in values]
 
