@@ -88,6 +88,30 @@ def test_memory_is_recycled_only_once_no_view_of_it_is_left(threaded):
     assert run(threaded, LARGE)[0].ctypes.data == address
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_calls_with_rests_between_them_do_not_grow_the_process():
+    """In a new process, as a used heap has holes that hide it."""
+    script = """
+        import asyncio, mmap, pathlib, numpy as np, repertory as rp
+        from repertory.executors.native import recycling
+
+        async def main():
+            x, add, pages = np.ones(10**6, "f4"), rp.function(lambda x: x + x), []
+            async with rp.open_runtime() as runtime:
+                for _ in range(14):
+                    with rp.run_options(compile_first=True):
+                        await runtime.run(add, x)
+                    await asyncio.sleep(0.005)
+                    recycling.empty()
+                    pages.append(int(pathlib.Path("/proc/self/statm").read_text().split()[1]))
+            assert (pages[-1] - pages[2]) * mmap.PAGESIZE < 4 * x.nbytes
+
+        asyncio.run(main())
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
+
+
 def test_a_recycled_result_is_an_ordinary_array(threaded):
     usual = np._core.multiarray.get_handler_name()
     (result,) = run(threaded, LARGE)
@@ -95,6 +119,8 @@ def test_a_recycled_result_is_an_ordinary_array(threaded):
     assert np._core.multiarray.get_handler_name() == usual
     result.resize(2 * LARGE.size, refcheck=False)
     assert_same([result], [np.pad(LARGE * LARGE - LARGE, (0, LARGE.size))])
+    result.resize(3, refcheck=False)
+    assert result.tolist() == [0, 0, 2]
 
 
 def test_a_result_too_large_for_memory_is_an_error():

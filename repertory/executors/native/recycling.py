@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.executors.native.ir import POINTER, Code, Index, Register, Variable
+from repertory.executors.native.ir import BYTE, LINE_BYTES, POINTER, Code, Index, Register, Variable
 from repertory.executors.native.jit import Library
 from repertory.executors.native.modules import Module
 from repertory.executors.native.pool import NEVER, now
@@ -83,6 +83,28 @@ def _allocator() -> _Allocator:
     return _Allocator(capsule, state, ctypes.CFUNCTYPE(None)(free_all))
 
 
+def _aligned_within(start: Register, alignment: Index) -> Register:
+    """`start` has `alignment` bytes to spare. The word before the result says how many it skips.
+
+    Older glibc seldom reuses what `posix_memalign` gave, so each call would fault in fresh pages.
+    """
+    code = start.code
+    with code.when(start.equals(0)):
+        code.leave(start)
+    skipped = alignment - (start.convert(INT64) & (alignment - 1))
+    address = code.offset(start, BYTE, skipped)
+    code.store(skipped, address, -1)
+    return address
+
+
+def _skipped(address: Register) -> Register:
+    return address.code.load(address, INT64, -1)
+
+
+def _start_of(address: Register) -> Register:
+    return address.code.offset(address, BYTE, -_skipped(address))
+
+
 class _Writer:
     def __init__(self, module: Module, state: int) -> None:
         self._module = module
@@ -111,10 +133,14 @@ class _Writer:
         self._define_allocate(trim)
         self._define_release(trim, self._define_sweeper(trim))
         code = self._begin([POINTER, INT64, INT64], POINTER)
-        code.leave(code.call("calloc", code.parameters[1:], POINTER))
+        size = code.parameters[1] * code.parameters[2] + LINE_BYTES
+        code.leave(_aligned_within(code.call("calloc", [size, 1], POINTER), LINE_BYTES))
         self._module.define(code, export="allocate_zeros")
         code = self._begin([POINTER, POINTER, INT64], POINTER)
-        code.leave(code.call("realloc", code.parameters[1:], POINTER))
+        _, address, size = code.parameters
+        skipped = _skipped(address)
+        start = code.call("realloc", [_start_of(address), size + skipped], POINTER)
+        code.leave(start.equals(0).select(start, code.offset(start, BYTE, skipped)))
         self._module.define(code, export="reallocate")
         code = self._begin([])
         code.call(trim, [0, NEVER])
@@ -150,7 +176,7 @@ class _Writer:
                 with code.when((count > 0) & (is_too_much | is_stale)):
                     doomed.set(self._remove(0))
             code.jump_if(doomed.get().equals(0), done)
-            code.call("free", [doomed.get()])
+            code.call("free", [_start_of(doomed.get())])
         return self._module.define(code)
 
     def _define_allocate(self, trim: str) -> None:
@@ -170,12 +196,10 @@ class _Writer:
                 code.leave(code.load(found, POINTER))
             code.call(trim, [_MAX_BYTES_AFTER_A_MISS, 0])
         is_huge = size >= 2 * _HUGE_PAGE
-        code.call(
-            "posix_memalign", [found, is_huge.select(code.index(_HUGE_PAGE), 64), size], INT32
-        )
-        address = code.load(found, POINTER)
+        alignment = is_huge.select(code.index(_HUGE_PAGE), LINE_BYTES)
+        address = _aligned_within(code.call("malloc", [size + alignment], POINTER), alignment)
         if hasattr(mmap, "MADV_HUGEPAGE") and np._core.multiarray._get_madvise_hugepage():  # type: ignore[attr-defined]
-            with code.when(is_huge & address.differs(0)):
+            with code.when(is_huge):
                 code.call(
                     "madvise", [address, size, code.constant(mmap.MADV_HUGEPAGE, INT32)], INT32
                 )
@@ -197,7 +221,8 @@ class _Writer:
                     self._word(_COUNT).set(count + 1)
                     self._word(_BYTES).update("add", size)
                     doomed.set(0)
-        code.call("free", [doomed.get()])
+        with code.when(doomed.get().differs(0)):
+            code.call("free", [_start_of(address)])
         self._module.define(code, export="release")
 
     def _start(self, sweeper: str) -> Any:
