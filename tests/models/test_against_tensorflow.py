@@ -37,10 +37,13 @@ def folder(request, tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("name", RECIPES)
+def recipe(name):
+    package = lacking(name)
+    return pytest.param(name, marks=pytest.mark.skipif(bool(package), reason=f"needs {package}"))
+
+
+@pytest.mark.parametrize("name", [recipe(name) for name in RECIPES])
 async def test_export(name, folder):
-    if package := lacking(name):
-        pytest.skip(f"needs {package}")
     async with rp.open_runtime() as runtime:
         await Case(folder / name).run(runtime)
         if name != "tf1_random_programs":  # It would compile for longer than all the rest.
