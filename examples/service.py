@@ -92,6 +92,7 @@ def create_app(opened_model, timeout):
     @contextlib.asynccontextmanager
     async def lifespan(app):
         async with opened_model as model:
+            gc.collect()  # What loading left behind, now and not during the first requests.
             yield {"model": model}
 
     async def predict(request):
