@@ -306,7 +306,7 @@ class Builder:
 
     def _infer(self, op: Op, inputs: Sequence[Value]) -> tuple[TensorSpec, ...]:
         shapes: Sequence[Any] = [None] * len(op.output_dtypes)
-        if op.infers_partially or _is_known(op, inputs):
+        if op.infers_partially or op.has_static_inputs(inputs):
             try:
                 shapes = self._shapes(op, inputs) or shapes
             except Exception as exception:
@@ -350,15 +350,6 @@ def run_kernel(op: Op, inputs: Sequence[Tensor]) -> list[Array]:
     with np.errstate(all="ignore"):
         results = op.flatten(op.kernel(np, *op.group(inputs)))
     return [np.asarray(r, dtype) for r, dtype in zip(results, op.output_dtypes, strict=True)]
-
-
-def _is_known(op: Op, inputs: Sequence[Value]) -> bool:
-    """Whether every input has a static shape, and every static input a constant value."""
-    for value in inputs:
-        shape = value.spec.shape
-        if shape is None or None in shape:
-            return False
-    return not op.static or all(inputs[i].constant is not None for i in op.static_positions())
 
 
 def _is_small(spec: TensorSpec) -> bool:

@@ -144,6 +144,14 @@ class Op:
     def unflatten(self, flat: Sequence[Any]) -> Any:
         return flat[0] if self.definition.has_bare_output else list(flat)
 
+    def has_static_inputs(self, flat: Sequence[Any]) -> bool:
+        """Whether every input has a static shape, and every static input a constant value."""
+        for value in flat:
+            shape = value.spec.shape
+            if shape is None or None in shape:
+                return False
+        return not self.static or all(flat[i].constant is not None for i in self.static_positions())
+
     def static_positions(self) -> list[int]:
         """Where the static inputs are among the node's flat inputs."""
         return self._static_positions

@@ -19,7 +19,7 @@ Tensor: TypeAlias = Any
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int | None, ...] | None  # None: unknown rank, or an unknown size.
 
-_MAX_RANK = 64  # NumPy's.
+MAX_RANK = 64  # NumPy's.
 
 
 def _dtypes(names: str) -> frozenset[DType]:
@@ -220,7 +220,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
 
 def _starts_with_text(value: Any) -> bool:
     """NumPy would pad every string of such a list to the length of the longest."""
-    for _ in range(_MAX_RANK):
+    for _ in range(MAX_RANK):
         if type(value) not in (list, tuple) or not value:
             break
         value = value[0]

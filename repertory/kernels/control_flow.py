@@ -89,7 +89,7 @@ class Branching(_HoldsGraphs):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         branches = branches_of(self)
-        self.__dict__["fresh"] = bool(branches) and all(map(_gives_new_arrays, branches or ()))
+        self.__dict__["fresh"] = bool(branches) and all(map(_gives_new_arrays, branches))
 
     @property
     def options(self) -> Sequence[Any]:

@@ -26,11 +26,9 @@ def index_types(*names: str, default: DType = INT32) -> dict[str, AttrDef]:
 
 
 def are_known(op: Op, inputs: Sequence[Any]) -> bool:
-    """Whether every shape is, and every static input. The inputs are grouped as for a method."""
+    """As `Op.has_static_inputs`, for inputs that are grouped as its methods take them."""
     flat = [value for group in inputs for value in (group if type(group) is list else [group])]
-    return all(value.spec.is_static for value in flat) and all(
-        flat[position].constant is not None for position in op.static_positions()
-    )
+    return op.has_static_inputs(flat)
 
 
 class Canonical(Op):

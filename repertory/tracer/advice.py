@@ -6,7 +6,7 @@ import traceback
 from types import FrameType
 
 from repertory.tracer.text_flow import is_only_shown
-from repertory.tracer.user_code import is_library
+from repertory.tracer.user_code import is_library, package_of
 
 USE_CONTROL_FLOW = (
     "Python cannot branch on a traced array, whose values are known only when it runs. "
@@ -57,7 +57,7 @@ def for_a_plain_array(frame: FrameType) -> str:
     for outer, _ in traceback.walk_stack(frame):
         if not is_library(outer.f_globals):
             break
-        package = str(outer.f_globals.get("__name__")).partition(".")[0]
+        package = package_of(outer.f_globals)
         if package != "repertory":
             called = package
     if called:

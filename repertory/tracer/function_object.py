@@ -11,13 +11,12 @@ import numpy as np
 
 from repertory.graph.attrs import FunctionRef
 from repertory.graph.library import FunctionLibrary
-from repertory.graph.tensors import Tensor
+from repertory.graph.tensors import MAX_RANK, Tensor
 from repertory.graph.variables import Cell
 
 QUICK_ELEMENTS = 4096  # Up to this many Python objects are converted on the event loop.
 SLOW = object()
 """What `match` gives for arguments that fit, but take too long to convert on the event loop."""
-_MAX_RANK = 64
 _SEQUENCES = frozenset({list, tuple})
 _SCALARS = frozenset({bool, int, float, complex, str, bytes})
 
@@ -90,7 +89,7 @@ def is_quick_to_convert(value: Any) -> bool:
             value.dtype.kind in "biufc" and value.dtype.isnative
         ) or value.size <= QUICK_ELEMENTS
     count = 1  # The first item stands for the rest, as converting refuses a ragged list.
-    for _ in range(_MAX_RANK):
+    for _ in range(MAX_RANK):
         if type(value) not in _SEQUENCES or not value:
             break
         count, value = count * len(value), value[0]

@@ -16,7 +16,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from repertory.tracer.bytecode import instructions_of, start_of
-from repertory.tracer.user_code import OUTPUT_PACKAGES, is_library
+from repertory.tracer.user_code import OUTPUT_PACKAGES, is_library, package_of
 
 _OUTPUT = re.compile(
     "print|(^|_)(log|debug|info|warn|error|exception|critical|write|echo|show|display|report"
@@ -38,21 +38,17 @@ class _Fate(enum.IntEnum):
 
 def is_only_shown(frame: FrameType | None) -> bool:
     """Whether that is all that happens to the text which this frame is asking for."""
-    if frame is not None and _package(frame) == "repertory":
+    if frame is not None and package_of(frame.f_globals) == "repertory":
         return True  # It is wording an error.
-    while frame is not None and _package(frame) != "repertory":
+    while frame is not None and package_of(frame.f_globals) != "repertory":
         fate = _flow_of(frame.f_code).fate_at(frame)
         if not is_library(frame.f_globals):
             if fate != _Fate.RETURNED:
                 return fate != _Fate.USED
-        elif fate == _Fate.RAISED or _package(frame) in _SHOWS_ONLY:
+        elif fate == _Fate.RAISED or package_of(frame.f_globals) in _SHOWS_ONLY:
             return True
         frame = frame.f_back
     return False
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def uses_text(code: CodeType) -> bool:

@@ -30,9 +30,13 @@ def _standard_directory() -> str:
     return sysconfig.get_path("stdlib") + os.sep
 
 
+def package_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
 def is_library(namespace: Mapping[str, Any]) -> bool:
     """Whether the module with these globals is one whose behaviour users do not change."""
-    package = str(namespace.get("__name__")).partition(".")[0]
+    package = package_of(namespace)
     if package in _LIBRARIES:
         return True
     if package not in sys.stdlib_module_names:

@@ -13,6 +13,7 @@ from repertory.formats.tf.schema import BFLOAT16, DATA_TYPES, REFERENCE_OFFSET
 from repertory.graph.attrs import Attrs, FunctionRef
 from repertory.graph.tensors import (
     DTYPES_BY_NAME,
+    MAX_RANK,
     STRING,
     Array,
     DType,
@@ -24,7 +25,6 @@ from repertory.mailbox.breathing import breathe
 
 MAX_REPEATED_BYTES = 2**31
 """A constant may give one value and a shape to fill with it. This bounds a file's total."""
-MAX_RANK = 64
 
 _HELD_AS = {"bfloat16": "float"} | {name: name[1:] for name in DATA_TYPES if name[0] == "q"}
 _DTYPES = {
